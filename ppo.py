@@ -1047,7 +1047,7 @@ def find_rewards(cfg: Config, reward_funcs: Sequence[Any] | None) -> dict[str, A
     rewards = {}
     for spec in specs:
         reward = spec if callable(spec) else import_reward(str(spec))
-        inner = getattr(reward, "func", reward)  # the function inside a partial
+        inner = reward if hasattr(reward, "__name__") else getattr(reward, "func", reward)  # inside a partial
         name = getattr(inner, "__name__", type(inner).__name__) if callable(reward) else Path(reward).name
         rewards[f"{name}_{len(rewards)}" if name in rewards else name] = reward
     return rewards
@@ -1104,6 +1104,9 @@ def reward_model_scores(reward: RewardModel, tokenizer: Any, examples: list[Exam
         else:
             reply = {"role": "assistant", "content": tokenizer.decode(response, skip_special_tokens=True)}
             rows.append(encode_conversation(reward.tokenizer, [*example.prompt, reply], limit))
+    if not reward.reads_ids and getattr(reward.model.config, "score_at_eos", False):  # as rewards.py trained it
+        eos = reward.tokenizer.eos_token_id
+        rows = [(row[:-1] if row[-2:-1] == [eos] else row + [eos] * (row[-1] != eos))[-limit:] for row in rows]
     logits = classify(reward.model, rows)
     if reward.label is None:
         return logits[:, 0] + reward.offset
@@ -1231,10 +1234,10 @@ def read_file(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, Any]]:
         return
     # A record is a line of text, or a JSON value. Values may stand one after another, or in one list.
     in_list = suffix != ".txt" and text.lstrip().startswith("[") and not re.search(r"\]\s*\n\[", text)
-    gap, decoder = re.compile(r"[\s,]*" if in_list else r"[\s\ufeff]*"), json.JSONDecoder()
+    next_record, decoder = re.compile(r"[^\s,]" if in_list else r"[^\s\ufeff]"), json.JSONDecoder()
     line, start, end = 1, 0, text.index("[") + 1 if in_list else 0
-    while (after := end + len(gap.findall(text, end, end + 9999)[0])) < len(text):
-        line, start = line + text.count("\n", start, after), after
+    while found := next_record.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
         if in_list and text[start] == "]" and not text[start + 1 :].strip():
             return
         try:
@@ -1251,7 +1254,9 @@ def read_file(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, Any]]:
         if not fits:
             limits = f"{MAX_RECORD_SIZE:,} characters or {MAX_RECORD_DEPTH} levels of nesting"
             raise InputError(f"{path}, line {line}: the record has over {limits}. Shorten or remove it.")
-        yield line, row
+        wrapped = list(row.values()) if isinstance(row, dict) and len(row) == 1 else [None]  # as in {"data": [...]}
+        unwrap = suffix == ".json" and isinstance(wrapped[0], list) and not is_chat(wrapped[0])
+        yield from ((line, item) for item in (wrapped[0] if unwrap else [row]))
     require(not in_list, f"{path}, line {line}: the list is never closed. Is the file cut short?")
 
 
@@ -1346,11 +1351,11 @@ def encode_chat(cfg: Config, tokenizer: Any, prompt: Any) -> list[int]:
 def split_row(cfg: Config, where: str, row: Any) -> tuple[Any, dict[str, Any]]:
     """Return a row's prompt, and its other columns."""
     columns = dict(row) if isinstance(row, dict) else {cfg.prompt_column: row}
+    if cfg.solution_column:
+        columns["solution"] = take_column(dict(columns), cfg.solution_column, where, "solution_column")
     prompt = take_column(columns, cfg.prompt_column, where, "prompt_column")
     if not (prompt is None or isinstance(prompt, str) or is_chat(prompt)):
         raise InputError(f"{where}: the prompt is {prompt!r:.80}. It must be text or a list of chat messages.")
-    if cfg.solution_column:
-        columns["solution"] = take_column(dict(row), cfg.solution_column, where, "solution_column")
     return prompt, columns
 
 
@@ -1542,6 +1547,7 @@ class Log:
     folder: Path
     updates: Any  # the updates still to do, as a progress bar
     trackers: dict[str, Any]
+    fingerprint: int  # of the prompts and rewards
 
 
 def choose_folder(cfg: Config, script: str) -> Path:
@@ -1573,9 +1579,9 @@ def check_unused(folder: Path, remedy: str) -> None:
 
 def open_log(run: Run, folder: Path) -> Log:
     """Start or resume a run folder, and evaluate the untrained policy."""
-    cfg, done, sizes = run.cfg, 0, {}
+    cfg, done, sizes, checksum = run.cfg, 0, {}, fingerprint(run)
     if (folder / "checkpoint.safetensors").exists():
-        done, sizes = load_checkpoint(run, folder)
+        done, sizes = load_checkpoint(run, folder, checksum)
     require(len(set(gather(done))) == 1, f"Only some processes can see {folder}. Put it on a shared disk.")
     trackers = {}
     if rank() == 0:
@@ -1591,7 +1597,7 @@ def open_log(run: Run, folder: Path) -> Log:
 
     say(f"Run folder: {folder}" + (f", resumed after update {done}" if done else ""))
     say(f"The first prompt, as the model sees it: {run.tokenizer.decode(run.train_set[0].prompt_ids)!r}")
-    log = Log(folder, range(done + 1, cfg.num_updates + 1), trackers)
+    log = Log(folder, range(done + 1, cfg.num_updates + 1), trackers, checksum)
     if done == 0:
         record_evaluation(run, log, 0)
     log.updates = tqdm(log.updates, total=cfg.num_updates, initial=done, unit="update", disable=rank() > 0)
@@ -1622,7 +1628,7 @@ def record(run: Run, log: Log, update: int, rollout: Rollout, metrics: dict[str,
     if last or (cfg.eval_every and update % cfg.eval_every == 0):
         record_evaluation(run, log, update)
     if rank() == 0 and (last or (cfg.save_every and update % cfg.save_every == 0)):
-        save_checkpoint(run, log.folder, update)
+        save_checkpoint(run, log, update)
 
 
 def evaluate(run: Run) -> dict[str, Any]:
@@ -1688,29 +1694,29 @@ def fingerprint(run: Run) -> int:
     """Summarise what a run depends on besides its settings: the prompts, and the names of the rewards."""
     checksum = zlib.crc32(repr(list(run.rewards)).encode())
     for example in run.train_set:
-        checksum = zlib.crc32(to_json([example.prompt_ids, example.columns]).encode(), checksum)
+        checksum = zlib.crc32(json.dumps([example.prompt_ids, example.columns], default=str).encode(), checksum)
     return checksum
 
 
-def save_checkpoint(run: Run, folder: Path, update: int) -> None:
+def save_checkpoint(run: Run, log: Log, update: int) -> None:
     tensors = {}
     for index, weight in enumerate(run.optimizer.param_groups[0]["params"]):
         for kind, tensor in {"weight": weight.data, **run.optimizer.state[weight]}.items():
             tensors[f"{index}/{kind}"] = tensor.contiguous()
     numbers = {name: value for name, value in vars(run).items() if isinstance(value, (int, float))}
-    sizes = {name: (folder / name).stat().st_size for name in LOGS}
-    state = {"update": update, "run": numbers, "log_sizes": sizes, "fingerprint": fingerprint(run)}
+    sizes = {name: (log.folder / name).stat().st_size for name in LOGS}
+    state = {"update": update, "run": numbers, "log_sizes": sizes, "fingerprint": log.fingerprint}
     write = partial(safetensors.torch.save_file, tensors, metadata={"state": json.dumps(state)})
-    write_then_rename(folder / "checkpoint.safetensors", write)
+    write_then_rename(log.folder / "checkpoint.safetensors", write)
 
 
-def load_checkpoint(run: Run, folder: Path) -> tuple[int, dict[str, int]]:
+def load_checkpoint(run: Run, folder: Path, checksum: int) -> tuple[int, dict[str, int]]:
     """Restore the trained weights, Adam's state and the run's numbers. The reference stays the original model."""
     weights, path = run.optimizer.param_groups[0]["params"], folder / "checkpoint.safetensors"
     try:
         with safetensors.safe_open(path, "pt") as file:
             state = json.loads(file.metadata()["state"])
-            same = state["fingerprint"] == fingerprint(run)
+            same = state["fingerprint"] == checksum
             require(same, f"{folder} was trained on other prompts or rewards. Restore them or start a new run.")
             for key in file.keys():
                 index, kind = key.split("/")

@@ -1,0 +1,77 @@
+"""Time an update and read peak memory, for our trainers and for TRL's, on the same work.
+
+Each side is a process of its own. They take turns, an update at a time, so that a machine whose speed drifts
+treats both alike. The first turn is a warm-up. docs/speed.md has the commands and the results.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+
+def matmul_rate() -> float:
+    """The best of five large float32 products, in operations a second."""
+    a, out, seconds = torch.randn(2048, 2048), torch.zeros(2048, 2048), []
+    for _ in range(5):
+        started = time.perf_counter()
+        torch.mm(a, a, out=out)
+        seconds.append(time.perf_counter() - started)
+    return 2 * 2048**3 / min(seconds)
+
+
+def take_turn(worker: subprocess.Popen) -> dict[str, float]:
+    assert worker.stdin and worker.stdout
+    print(file=worker.stdin, flush=True)
+    for line in worker.stdout:
+        if "RESULT " in line:
+            return json.loads(line.partition("RESULT ")[2])
+    sys.exit("A worker failed. Its error is above.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("algorithm", choices=["ppo", "grpo"])
+    parser.add_argument("--gsm8k", default="openai/gsm8k", help="the hub name, or a file with a `question` column")
+    parser.add_argument("--trl", default="", help="a folder with the TRL to use, if not the installed one")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--sides", nargs="+", choices=["ours", "trl"], default=["ours", "trl"])
+    args = parser.parse_args()
+
+    here, rates, workers = Path(__file__).resolve().parent, [], {}
+    results: dict[str, list[dict[str, float]]] = {side: [] for side in args.sides}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(here.parent), args.trl]), "TQDM_DISABLE": "1"}
+    with tempfile.TemporaryDirectory() as scratch:
+        for side in args.sides:
+            command = [sys.executable, str(here / "workloads.py"), f"{side}_{args.algorithm}", args.gsm8k, scratch]
+            workers[side] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
+        try:
+            for turn in range(args.repeats + 1):
+                for side, worker in workers.items():
+                    results[side].append(take_turn(worker))
+                    rates.append(matmul_rate())
+                    print(f"turn {turn}, {side}: {results[side][-1]}", flush=True)
+        finally:
+            for worker in workers.values():
+                worker.kill()
+
+    seconds = {side: statistics.median(row["seconds"] for row in rows[1:]) for side, rows in results.items()}
+    memory = {side: rows[-1]["peak_gb"] for side, rows in results.items()}
+    rate = statistics.median(rates)
+    limit = statistics.median(row["operations"] for row in results["ours"][1:]) / rate if "ours" in results else 0
+    print(f"matmul rate {rate / 1e9:.0f} GFLOP/s, so the necessary arithmetic takes {limit:.1f} s")
+    for side in results:
+        print(f"{side}: {seconds[side]:.1f} s, {limit / seconds[side]:.0%} of the limit, {memory[side]:.2f} GB")
+    if len(results) == 2:
+        print(f"{seconds['trl'] / seconds['ours']:.2f}x as fast, in {memory['ours'] / memory['trl']:.2f}x the memory")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""How our own time and memory change: with stopping, with the batch, over a long run, and with the data file.
+
+Run it from the repository's root, as: python -m benchmarks.scaling stopping
+"""
+
+import argparse
+import importlib
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any
+
+import ppo
+from benchmarks.workloads import GPT2, peak_gb
+
+
+def arbitrary_reward(completion_ids: list[list[int]]) -> list[int]:
+    return [sum(ids) % 7 for ids in completion_ids]
+
+
+def alone(function: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Call a function in a new process, so that the peak memory is its own."""
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+        return pool.submit(function, *args, **kwargs).result()
+
+
+def updates(name: str, count: int, **settings: Any) -> list[tuple[float, float]]:
+    """Return the seconds of each update of distilgpt2, and the peak memory after it."""
+    script, rows = importlib.import_module(name), []
+    settings |= {"normalize_scores": False, "num_mini_batches": 1} if name == "ppo" else {"num_generations": 4}
+    cfg = script.Config(model=GPT2, num_updates=count, num_epochs=1, learning_rate=1e-6, device="cpu", **settings)
+    run = script.setup(cfg, [arbitrary_reward], ppo.builtin_dataset())
+    for update in range(1, count + 1):
+        started = time.perf_counter()
+        examples = script.next_prompts(run, cfg.batch_size) if name == "ppo" else script.next_groups(run)
+        rollout = script.assign_rewards(run, script.score(run, script.sample(run, examples, update)))
+        script.optimize(run, script.estimate_advantages(cfg, rollout), update)
+        rows.append((time.perf_counter() - started, peak_gb()))
+    return rows
+
+
+def stopping() -> None:
+    cfg = ppo.Config("trl", GPT2, stop_token=".", stop_after=0, response_length=56, critic="shared", device="cpu")
+    run = ppo.setup(cfg, [arbitrary_reward])
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    lengths = []
+    for turn in range(4):
+        examples = ppo.next_prompts(run, 64)
+        for cfg.generate_past_stop in True, False:
+            started = time.perf_counter()
+            lengths.append(float(ppo.sample(run, examples, turn).lengths.float().mean()))
+            seconds[cfg.generate_past_stop].append(time.perf_counter() - started)
+    on, off = (statistics.median(times[1:]) for times in seconds.values())
+    print(f"64 responses, which stop after {statistics.mean(lengths):.1f} of {cfg.response_length} tokens on average")
+    print(f"sampling on {on:.1f} s, stopping {off:.1f} s: {on / off:.2f}x as fast")
+
+
+def batch() -> None:
+    for name in "ppo", "grpo":
+        sizes = dict(micro_batch_size=8, sample_batch_size=16, response_length=8)
+        small, large = (alone(updates, name, 4, batch_size=size, **sizes) for size in (16, 160))
+        short, long = (statistics.median(seconds for seconds, _ in rows[1:]) for rows in (small, large))
+        print(f"{name}, batch 16 and 160: {short:.1f} and {long:.1f} s ({long / short:.1f}x),", end=" ")
+        print(f"{small[-1][1]:.2f} and {large[-1][1]:.2f} GB ({large[-1][1] / small[-1][1]:.2f}x)")
+
+
+def creep() -> None:
+    for name in "ppo", "grpo":
+        rows = alone(updates, name, 200, batch_size=4, response_length=4)
+        print(name, "peak GB after update", {update: round(rows[update - 1][1], 2) for update in (10, 50, 100, 200)})
+
+
+def start_up(path: str) -> tuple[float, float]:
+    started = time.perf_counter()
+    ppo.fingerprint(ppo.setup(ppo.Config(dataset=path, normalize_scores=False, device="cpu"), [arbitrary_reward]))
+    return time.perf_counter() - started, peak_gb()
+
+
+def data() -> None:
+    for count in 100, 100_000, 1_000_000:
+        with tempfile.TemporaryDirectory() as scratch:
+            with open(f"{scratch}/prompts.jsonl", "w") as file:
+                file.writelines(json.dumps({"prompt": f"Day {n} began with", "id": n}) + "\n" for n in range(count))
+            print("{:,} prompts: {:.1f} s, {:.2f} GB".format(count, *alone(start_up, file.name)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=["stopping", "batch", "creep", "data"])
+    globals()[parser.parse_args().benchmark]()

@@ -1,0 +1,144 @@
+"""The work that against_trl.py times: the same update, written once for our trainers and once for TRL's.
+
+Both use float32 on the CPU, micro-batches of 8, no activation checkpointing, and the same prompts in the same order.
+"""
+
+import json
+import resource
+import sys
+import time
+from typing import Any
+
+import datasets
+import transformers as hf
+
+import grpo
+import ppo
+
+GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+UPDATES, MICRO = 1000, 8  # The driver ends a worker long before its last update.
+
+
+class Turns(hf.TrainerCallback):
+    """Report each update, then wait for the driver to ask for the next."""
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.started = time.perf_counter()
+
+    def on_step_end(self, *args: Any, operations: float = 0, **kwargs: Any) -> None:
+        row = {"seconds": time.perf_counter() - self.started, "peak_gb": peak_gb(), "operations": operations}
+        print("RESULT", json.dumps(row), flush=True)
+        input()
+        self.on_train_begin()
+
+
+def peak_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
+def questions(source: str) -> list[str]:
+    return [row["question"] for _, row in ppo.read_rows(ppo.Config(dataset_config="main"), source, ["question"])]
+
+
+def long_prompts(source: str) -> list[list[int]]:
+    """32 prompts of exactly 64 tokens. Every PPO update uses all of them."""
+    return [ids[:64] for ids in hf.AutoTokenizer.from_pretrained(GPT2)(questions(source))["input_ids"] if ids[64:]][:32]
+
+
+def chats(source: str) -> list[dict[str, Any]]:
+    """4 prompts. Every GRPO update uses all of them."""
+    return [{"prompt": [{"role": "user", "content": question}]} for question in questions(source)[:4]]
+
+
+def length_reward(completions: list, **kwargs: Any) -> list[float]:
+    """Cheap, and rarely tied."""
+    return [len(completion[0]["content"]) / 100 for completion in completions]
+
+
+def reward_model(scratch: str) -> str:
+    """distilgpt2 with a random head: it costs what a trained one would."""
+    hf.set_seed(0)
+    hf.AutoModelForSequenceClassification.from_pretrained(GPT2, num_labels=1).save_pretrained(f"{scratch}/reward")
+    hf.AutoTokenizer.from_pretrained(GPT2).save_pretrained(f"{scratch}/reward")
+    return f"{scratch}/reward"
+
+
+def forward_cost(model: Any) -> tuple[int, int]:
+    """Operations for one token to pass the matrices of the layers, and those of the output layer."""
+    matrices = [w for name, w in model.base_model.named_parameters() if w.dim() == 2 and name.count(".") > 1]
+    return 2 * sum(w.numel() for w in matrices), 2 * model.get_output_embeddings().weight.numel()
+
+
+def ours_ppo(source: str, scratch: str) -> None:
+    sizes: dict[str, Any] = dict(batch_size=32, max_prompt_length=64, response_length=24, num_updates=UPDATES)
+    sizes |= dict(num_epochs=4, num_mini_batches=1, micro_batch_size=MICRO, learning_rate=3e-6, device="cpu")
+    run = ppo.setup(ppo.Config("trl", GPT2, **sizes), [reward_model(scratch)], ["replaced below"])
+    run.train_set = [ppo.Example("", ids, ids, {}) for ids in long_prompts(source)]
+    turns, (layers, head) = Turns(), forward_cost(run.policy)
+    turns.on_train_begin()
+    for update in range(1, UPDATES):
+        rollout = ppo.score(run, ppo.sample(run, ppo.next_prompts(run, 32), update))
+        ppo.optimize(run, ppo.estimate_advantages(run.cfg, ppo.assign_rewards(run, rollout)), update)
+        # A backward pass costs two forward passes. The policy and the critic each make 1 + 4 * 3, and the
+        # reference and the reward model 1. Only the policy and the reference need logits.
+        live = int(rollout.lengths.sum())
+        turns.on_step_end(operations=28 * layers * (32 * 63 + live) + 14 * head * live)
+
+
+def trl_ppo(source: str, scratch: str) -> None:
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+    tokenizer, folder = hf.AutoTokenizer.from_pretrained(GPT2, padding_side="left"), reward_model(scratch + "/trl")
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    args = PPOConfig(
+        **trl_settings(scratch),
+        total_episodes=32 * UPDATES,
+        response_length=24,
+        num_ppo_epochs=4,
+        local_rollout_forward_batch_size=32,
+        stop_token="eos",
+        missing_eos_penalty=1.0,
+        num_sample_generations=0,
+    )
+    policy, reference = (hf.AutoModelForCausalLM.from_pretrained(GPT2) for _ in range(2))
+    for model in policy, reference:  # Its sampler feeds the pad id to rows that have stopped.
+        model.resize_token_embeddings(len(tokenizer))
+    reward, critic = (hf.AutoModelForSequenceClassification.from_pretrained(folder) for _ in range(2))
+    data = datasets.Dataset.from_dict({"input_ids": long_prompts(source)})
+    models = dict(model=policy, ref_model=reference, reward_model=reward, value_model=critic)
+    PPOTrainer(args=args, processing_class=tokenizer, train_dataset=data, callbacks=[Turns()], **models).train()
+
+
+def ours_grpo(source: str, scratch: str) -> None:
+    sizes: dict[str, Any] = dict(batch_size=32, num_generations=8, response_length=32, micro_batch_size=MICRO)
+    cfg = grpo.Config("grpo", SMOL, kl_coef=0.04, learning_rate=3e-6, num_epochs=1, device="cpu", **sizes)
+    run = grpo.setup(cfg, [length_reward], chats(source))
+    turns, (layers, head) = Turns(), forward_cost(run.policy)
+    turns.on_train_begin()
+    for update in range(1, UPDATES):
+        rollout = grpo.score(run, grpo.sample(run, grpo.next_groups(run), update))
+        grpo.optimize(run, grpo.estimate_advantages(cfg, grpo.assign_rewards(run, rollout)), update)
+        # Sampling, the reference, and a forward and backward pass, with each prompt counted once.
+        live, prompts = int(rollout.lengths.sum()), int(rollout.prompt_mask[::8].sum()) - 4
+        turns.on_step_end(operations=5 * (layers * (prompts + live) + head * live))
+
+
+def trl_grpo(source: str, scratch: str) -> None:
+    from trl import GRPOConfig, GRPOTrainer
+
+    recipe = dict(num_generations=8, max_completion_length=32, beta=0.04, loss_type="grpo", disable_dropout=True)
+    args = GRPOConfig(**trl_settings(scratch), **recipe, max_steps=UPDATES, model_init_kwargs={"dtype": "float32"})
+    data = datasets.Dataset.from_list(chats(source))
+    GRPOTrainer(SMOL, reward_funcs=length_reward, args=args, train_dataset=data, callbacks=[Turns()]).train()
+
+
+def trl_settings(scratch: str) -> dict[str, Any]:
+    quiet = dict(output_dir=scratch, report_to="none", save_strategy="no", disable_tqdm=True)
+    sizes = dict(per_device_train_batch_size=MICRO, gradient_accumulation_steps=32 // MICRO, learning_rate=3e-6)
+    return {**quiet, **sizes, "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+
+
+if __name__ == "__main__":
+    input()
+    hf.logging.set_verbosity_error()
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,156 @@
+"""Files as people really save them, and what becomes of prompts."""
+
+import csv
+import io
+import json
+
+import datasets
+import pytest
+from helpers import EOS, PROMPTS, start
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ppo
+
+ROWS = [{"prompt": 'Café, "two"; please', "solution": "007"}, {"prompt": "One\ntwo", "solution": "NA"}]
+CSV = 'prompt,solution\n"Café, ""two""; please",007\n"One\ntwo",NA\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(source, **settings):
+    return [row for _, row in ppo.read_rows(ppo.Config(**settings), source, ["prompt"])]
+
+
+def read_back(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends(tmp_path, encoding, newline):
+    for name, text, rows in (
+        ("a.csv", CSV, ROWS),
+        ("a.jsonl", JSONL, ROWS),
+        ("a.TXT", "é, b\n\n 007 \n", ["é, b", "007"]),
+    ):
+        assert read_back(tmp_path / name, text.replace("\n", newline).encode(encoding)) == rows
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("a.csv", CSV.replace("t,s", "t;s").replace('",0', '";0').replace('",N', '";N')),
+        ("a.tsv", CSV.replace("t,s", "t\ts").replace('",0', '"\t0').replace('",N', '"\tN')),
+        ("a.csv", CSV.replace("prompt,solution", " Prompt , SOLUTION ")),
+        ("a.csv", "Prompt\nMade on Monday, by hand\n\n" + CSV),
+        ("a.csv", "sep=,\n" + CSV.replace("007\n", "007\n\n,\n")),
+        ("a.csv", CSV.replace("solution\n", "solution,,\n").replace("007", "007,,")),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.json", json.dumps({"data": ROWS})),
+        ("a.json", JSONL),
+        ("a.jsonl", json.dumps(ROWS)),
+        ("a.jsonl", "\n" + JSONL.replace("}\n", "}\n  \n").strip()),
+    ],
+)
+def test_layouts(tmp_path, name, text):
+    assert read_back(tmp_path / name, text) == ROWS
+
+
+def test_with_one_column_a_comma_is_text(tmp_path):
+    assert read_back(tmp_path / "a.csv", 'prompt\nWell, yes\n"No, no"') == [
+        {"prompt": "Well, yes"},
+        {"prompt": "No, no"},
+    ]
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.csv", CSV + "Well, yes,3\n", "line 5: 3 cells under a header of 2"),
+        ("a.csv", CSV + "alone\n", "line 5: 1 cells"),
+        ("a.csv", CSV + '"never closed,1\nnext,2\n', "line 5: unexpected end"),
+        ("a.csv", "question,answer\na,b\n", "line 1: no column 'prompt'.*--prompt_column"),
+        ("a.csv", "prompt,Prompt\na,b\n", "line 1: two columns"),
+        ("a.csv", "prompt\n" + "x" * 10_000_001, "line 2: field larger"),
+        ("a.jsonl", JSONL + '{"prompt": "cut\n', "line 3: not valid JSON"),
+        ("a.json", json.dumps(ROWS)[:-1], "line 1: the list is never closed"),
+        ("a.jsonl", JSONL + '{"a":' * 101 + "1" + "}" * 101, "line 3: .*100 levels"),
+        ("a.jsonl", JSONL + '{"a":' * 100_000, "line 3: .*100 levels"),
+        ("a.txt", "a\n" + "x" * 10_000_001, "line 2: .*10,000,000 characters"),
+        ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: .*not valid utf-8"),
+    ],
+    ids=lambda value: repr(value)[-25:],
+)
+def test_a_broken_file_names_the_line_and_the_cause(tmp_path, name, content, message):
+    with pytest.raises(ppo.InputError, match=f"{name}, {message}"):
+        read_back(tmp_path / name, content)
+
+
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff") | st.sampled_from(',;"\n\t'), max_size=12)
+CELL = TEXT.map(lambda text: f"a{text}z")
+
+
+@given(st.lists(st.fixed_dictionaries({"prompt": CELL, "n": CELL}), min_size=1), st.sampled_from(",;\t"), st.booleans())
+def test_what_is_written_is_read_back(tmp_path_factory, rows, separator, utf16):
+    folder, table, encoding = tmp_path_factory.getbasetemp(), io.StringIO(), "utf-16" if utf16 else "utf-8"
+    csv.writer(table, delimiter=separator).writerows([["prompt", "n"], *(row.values() for row in map(ordered, rows))])
+    lines = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    for name, text in ("a.csv", table.getvalue()), ("a.jsonl", lines), ("a.json", json.dumps(rows, indent=0)):
+        assert read_back(folder / name, text.encode(encoding)) == rows
+
+
+def ordered(row):
+    return {"prompt": row["prompt"], "n": row["n"]}
+
+
+@given(st.binary(max_size=30) | TEXT.map(lambda text: f"prompt,n\n{text}".encode()), st.sampled_from(ppo.TEXT_FORMATS))
+def test_any_bytes_give_rows_or_a_plain_error(tmp_path_factory, content, suffix):
+    try:
+        assert isinstance(read_back(tmp_path_factory.getbasetemp() / f"b{suffix}", content), list)
+    except ppo.InputError as error:
+        assert f"b{suffix}, line" in str(error)
+
+
+def test_parquet_folders_and_datasets(tmp_path):
+    data = datasets.Dataset.from_list(ROWS)
+    data.to_parquet(tmp_path / "a.parquet")
+    data.save_to_disk(tmp_path / "saved")
+    datasets.DatasetDict(test=data).save_to_disk(tmp_path / "splits")
+    for folder in "hub", "csv":
+        (tmp_path / folder).mkdir()
+    data.to_parquet(tmp_path / "hub/train.parquet")  # laid out as a hub data set is
+    (tmp_path / "csv/train.csv").write_text(CSV, "utf-8")
+    for source in data, *(tmp_path / name for name in ("a.parquet", "saved", "hub", "csv")):
+        assert read(source) == ROWS
+    assert read(tmp_path / "splits", dataset_split="test") == ROWS
+    with pytest.raises(ppo.InputError, match="--dataset_split"):
+        read(tmp_path / "splits")
+
+
+@pytest.mark.parametrize("kind, ids", [("gpt2", [7, 8, 9, 10]), ("llama", [1, 7, 8, 9]), ("bart", [1, 7, 8, EOS])])
+def test_G2_a_long_prompt_keeps_its_start_and_its_special_tokens(script, tiny, kind, ids, capsys):
+    run = start(script, tiny(kind), dataset=["w7 w8 w9 w10 w11 w12", "", " "], max_prompt_length=4)
+    assert [example.prompt_ids for example in run.train_set] == [ids]
+    assert run.train_set[0].prompt == run.tokenizer.decode(ids, skip_special_tokens=True)
+    assert "1 prompts were cut, and 2 skipped" in capsys.readouterr().out
+
+
+def test_chats_have_one_bos_and_are_never_cut(script, tiny, capsys):
+    chats = [[{"role": "user", "content": text}] for text in ("w7", "w7 " * 9)]
+    for data, flag in (chats, False), (["w7", "w7 " * 9], True):
+        run = start(script, tiny("llama"), dataset=data, chat_template=flag, max_prompt_length=8)
+        assert [example.prompt_ids for example in run.train_set] == [[1, 3, 7, EOS, 4]]
+        assert "1 skipped" in capsys.readouterr().out
+
+
+def test_three_prompts_cycle_through_a_batch_of_eight(script, tiny):
+    run = start(script, tiny(), dataset=PROMPTS[:3])
+    drawn = [example.prompt for _ in range(3) for example in script.next_prompts(run, 8)]
+    assert all(sorted(drawn[i : i + 3]) == sorted(PROMPTS[:3]) for i in range(0, 24, 3))
+
+
+def test_no_copy_of_a_held_out_prompt_is_trained_on(script, tiny):
+    run = start(script, tiny(), dataset=PROMPTS * 3)
+    assert (len(run.train_set), len(run.eval_set)) == (60, 5)
+    assert not {example.prompt for example in run.train_set} & {example.prompt for example in run.eval_set}

@@ -1,0 +1,61 @@
+"""Replay what the original trainers saw, and reach the weights that they reached."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, flags, read_jsonl
+from safetensors.torch import load_file
+
+CASES = ROOT / "tests/reference"
+TOLERANCE = 1e-3  # A correct float32 run is near 1e-5.
+
+
+def command(case, folder, **extra):
+    spec, reward_model = json.loads((CASES / case / "case.json").read_text()), CASES / case / "reward_model"
+    reward = reward_model if reward_model.exists() else f"{ROOT}/tests/helpers.py:toy_reward"
+    paths = dict(model=CASES / case / "model", replay=CASES / case / "replay.jsonl", output_dir=folder)
+    return spec, flags(**paths, reward_funcs=reward, device="cpu", **spec["flags"] | extra)
+
+
+def weight_error(case, folder):
+    """Our distance from the original's weights, as a share of the distance that it moved them."""
+    paths = CASES / case / "model/model.safetensors", CASES / case / "final.safetensors"
+    first, last, ours = map(load_file, (*paths, folder / "model/model.safetensors"))
+    missed, moved = (torch.cat([(other[name] - last[name]).flatten() for name in last]) for other in (ours, first))
+    return missed.norm() / moved.norm()
+
+
+def replay(case, folder, **extra):
+    spec, words = command(case, folder, **extra)
+    script = __import__(spec["script"].removesuffix(".py"))
+    script.train(script.parse_args(words))
+    return spec
+
+
+@pytest.mark.parametrize("micro_batch_size", [16, 3])
+@pytest.mark.parametrize("case", sorted(path.parent.name for path in CASES.glob("*/case.json")))
+def test_weights_and_metrics_match_the_original(case, micro_batch_size, tmp_path):
+    spec = replay(case, tmp_path, micro_batch_size=micro_batch_size)
+    assert weight_error(case, tmp_path) < TOLERANCE
+    for ours, theirs in zip(read_jsonl(tmp_path / "metrics.jsonl"), spec.get("metrics", [{}] * 3), strict=True):
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=1e-4)
+
+
+@pytest.mark.parametrize("wrong", [{"adam": "pytorch"}, {"temperature_in_logprobs": False}, {"train_past_stop": False}])
+def test_one_wrong_detail_is_noticed(wrong, tmp_path):
+    replay("openai2019", tmp_path, **wrong)
+    assert weight_error("openai2019", tmp_path) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("case", ["openai2019", "dapo"])
+def test_two_processes_match_the_original(case, tmp_path):
+    spec, words = command(case, tmp_path, micro_batch_size=3)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    run = subprocess.run([sys.executable, *torchrun, spec["script"], *words], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert weight_error(case, tmp_path) < TOLERANCE
+    assert run.stdout.count("Run folder") == 1
+    assert len(read_jsonl(tmp_path / "samples.jsonl")) == 48

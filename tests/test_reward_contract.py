@@ -1,0 +1,124 @@
+"""How the trainers call reward functions and reward models, and what they accept back."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from helpers import EOS, PROMPTS, distance, draw_rollout, given, gradient, prepare, small, start, toy_reward, weights
+
+import ppo
+
+
+def begin(script, model, rewards, **settings):
+    return start(script, model, rewards, batch_size=4, **settings | ({"preset": "trl"} if script is ppo else {}))
+
+
+def raw_scores(script, run, prompts=([7],) * 4, responses=([9, EOS], [10, EOS], [11, EOS], [12, 13, EOS])):
+    return script.score(run, given(script, run, prompts, responses)).raw_scores
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_functions_get_trls_keywords(script, tiny, chat):
+    calls, prompt = [], [{"role": "user", "content": "w7"}] if chat else "w7"
+    data = [{"question": prompt, "answer": "007", "level": 3}]
+    spy = lambda **kwargs: calls.append(kwargs) or [0] * 4  # noqa: E731
+    run = begin(script, tiny("llama"), [spy], dataset=data, prompt_column="question", solution_column="answer")
+    rollout = script.score(run, draw_rollout(script, run))
+    ids = [row[:n].tolist() for row, n in zip(rollout.response_ids, rollout.lengths, strict=True)]
+    texts = [run.tokenizer.decode(row, skip_special_tokens=True) for row in ids]
+    completions = [[{"role": "assistant", "content": text}] for text in texts] if chat else texts
+    columns = dict(answer=["007"] * 4, solution=["007"] * 4, level=[3] * 4)
+    assert calls == [dict(prompts=[prompt] * 4, completions=completions, completion_ids=ids, **columns)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [1, 0, 1, 1],
+        (True, False, True, True),
+        np.array([1, 0, 1, 1]),
+        list(np.array([True, False, True, True])),
+        torch.tensor([1, 0, 1, 1], dtype=torch.bfloat16),
+        list(torch.tensor([1, 0, 1, 1], dtype=torch.bfloat16)),
+    ],
+)
+def test_any_kind_of_number_becomes_float32(script, tiny, values):
+    async def later(completions):
+        return values
+
+    scores = raw_scores(script, begin(script, tiny(), [lambda completions: values, later]))
+    assert scores.dtype == torch.float32 and scores.T.tolist() == [[1, 0, 1, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    "result, message",
+    [
+        (lambda: [1.0], r"returned \[1.0\]"),
+        (lambda: 1.0, "returned 1.0"),
+        (lambda: "good", "returned 'good'"),
+        (lambda: [1, "2", 3, 4], "gave '2' for 'w10'"),
+        (lambda: [1, 2, math.inf, 4], "gave inf for 'w11'"),
+        (lambda: [1, 2, 1e300, 4], "gave 1e.300 for 'w11'"),
+        (lambda: 1 / 0, "raised ZeroDivisionError.*test_reward_contract.py, line.*'w9'"),
+    ],
+)
+def test_a_broken_function_is_named(script, tiny, result, message):
+    def judge(completions):
+        return result()
+
+    with pytest.raises(script.InputError, match=f"judge must return one finite number.* 4 completions.*{message}"):
+        raw_scores(script, begin(script, tiny(), [judge]))
+
+
+def test_none_skips_a_function_and_weights_apply(script, tiny):
+    functions = [lambda completions: [1, None, math.nan, 1], lambda completions: [1, 1, 1, None]]
+    run = begin(script, tiny(), functions, reward_weights=[2, 0.5])
+    assert script.score(run, given(script, run, [[7]] * 4, [[EOS]] * 4)).scores.tolist() == [2.5, 0.5, 0.5, 2]
+
+
+def test_a_row_with_no_score_teaches_nothing(script, tiny, capsys):
+    for preset in script.PRESETS:
+        run = start(script, tiny(), [lambda completions: [None, 1, 2, 4] * (len(completions) // 4)], preset=preset)
+        others = [[9, 9, 5, EOS], [10, 10, 10, 5, EOS], [11, 11, 5, EOS]]
+        rollouts = [prepare(script, run, given(script, run, [[7]] * 4, [row, *others])) for row in ([EOS], [20] * 8)]
+        assert rollouts[0].scores[0].isnan() and rollouts[1].scores[0].isnan()
+        assert distance(*(gradient(script, run, rollout) for rollout in rollouts)) < 1e-5
+        assert "teach nothing" in capsys.readouterr().out
+
+
+def test_a_rollout_with_no_score_at_all_moves_no_weight(script, tiny, tmp_path):
+    cfg = small(script, tiny(), output_dir=str(tmp_path), weight_decay=0.1)
+    run = script.train(cfg, [lambda completions: [None] * len(completions)], PROMPTS)
+    assert torch.equal(weights(run.policy), weights(run.reference))
+
+
+def test_missing_and_clashing_columns_are_refused_at_the_start(script):
+    with pytest.raises(script.InputError, match=r"needs 'solution'.*\['answer'\].*--solution_column"):
+        start(script, "never loaded", [lambda solution: 0], [{"prompt": "w7", "answer": "1"}])
+    with pytest.raises(script.InputError, match=r"column 'completions'.*\['completions'\].*--solution_column"):
+        start(script, "never loaded", [toy_reward], [{"prompt": "w7", "completions": "1"}])
+
+
+def test_R1_a_reward_model_with_the_same_tokenizer_reads_ids_through_eos(script, tiny):
+    scores = raw_scores(script, begin(script, tiny(), [tiny("reward")]), [[7, EOS, 8], [7]], [[9, EOS, 9], [10] * 8])
+    model = hf.AutoModelForSequenceClassification.from_pretrained(tiny("reward"))
+    expected = [model(torch.tensor([ids])).logits.item() for ids in ([7, EOS, 8, 9, EOS], [7] + [10] * 8)]
+    assert scores[:, 0].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_another_tokenizer_reads_text_and_the_label_goes_by_name(script, tiny):
+    model = hf.AutoModelForSequenceClassification.from_pretrained(tiny("bert"))
+    ids = hf.AutoTokenizer.from_pretrained(tiny("bert"))("w7 w9", return_tensors="pt")["input_ids"]
+    positive, negative = model(ids).logits[0].tolist()
+    for label, expected in ("positive", positive - negative), ("NEGATIVE", negative - positive):
+        run = begin(script, tiny(), [tiny("bert")], reward_label=label)
+        assert raw_scores(script, run)[0].item() == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(script.InputError, match="labels.*--reward_label"):
+        begin(script, tiny(), [tiny("bert")], reward_label="joy")
+
+
+def test_G1_the_reward_does_not_see_the_prefix_or_suffix(tiny):
+    run = start(ppo, tiny("llama"), dataset=["w7 w8"], prompt_prefix="w20", prompt_suffix="w21")
+    assert run.train_set == [ppo.Example("w7 w8", [1, 20, 7, 8, 21], [1, 7, 8], {})]

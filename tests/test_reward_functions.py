@@ -1,0 +1,136 @@
+"""The ready-made rewards: TRL's documented values, and answers as models write them."""
+
+import pickle
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rewards
+
+
+def grade(text, solution):
+    return rewards.accuracy_reward([text], [solution])[0]
+
+
+@pytest.fixture(params=["plain", "chat"])
+def wrap(request):
+    return lambda *texts: [t if request.param == "plain" else [{"role": "assistant", "content": t}] for t in texts]
+
+
+@pytest.mark.parametrize(
+    "text, solution",
+    [
+        ("#### 42\nI hope that helps with all 3 parts.", "42"),
+        ("8,000", "8000"),
+        ("72, so, yes", "72"),
+        ("18.00", 18),
+        ("It costs $5.", 5.0),
+        ("The answer is **\u22123**.", "-3"),
+        ("a loss of -$1,250.50", -1250.5),
+        ("She has 10-3", "3"),
+        ("- 7", "7"),
+        ("2*3", "3"),
+        ("__12__", "12"),
+        ("#### **1,000**", "1,000"),
+        ("#### 1. Add them up\nThat makes 9", "9"),
+        ("#### Step 1\nThat makes 9", "9"),
+        (r"\boxed{1} no, \boxed{8{,}000} in 2 days", "8000"),
+        (r"$\boxed{\$18 \text{ a day}}$", "18"),
+        (r"\boxed{x = -\dfrac{1}{2}}", "-0.5"),
+        (r"\boxed{50\%}", "50"),
+        ("about .5", "1/2"),
+        ("0.3333333", r"\frac{1}{3}"),
+        ("1e3", 1000),
+        ("7", "007"),
+        ("0", 0),
+        ("So 18", "She sells 16 - 3 - 4 = <<16-3-4=9>>9 eggs.\nShe makes $18.\n#### 18"),
+        ("A: 18", "She makes 9 * 2 = 18 a day.\nA: 18"),
+        ("5", r"Adding gives $\boxed{5}$ in 2 steps."),
+    ],
+)
+def test_right_answers(text, solution, monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    assert grade(text, solution) == 1
+
+
+@pytest.mark.parametrize(
+    "text, solution",
+    [
+        ("-3", 3), ("3", -3), ("1, 2, 3, 4, 5", 3), ("1,2,3", 123), ("", 0), ("no idea", 1), ("1/0", 1), ("180", 18),
+        (r"\boxed{2\sqrt{3}}", 3), (r"\boxed{2^3}", 3), (r"\boxed{3, 4}", 4), (r"\boxed{}, 4", 4), ("1/2", 2),
+        ("9" * 5000, 9), ("10000000000000001", 10**16), ("#### 41 and not 42", 42),
+    ],
+    ids=lambda value: str(value)[:20],
+)  # fmt: skip
+def test_wrong_answers(text, solution):
+    assert grade(text, solution) == 0
+
+
+@pytest.mark.parametrize("solution", ["", None, "Paris", "no number here"])
+def test_an_unreadable_solution_gives_none(solution):
+    assert grade("4", solution) is None
+
+
+FORMS = ["{}", "So it is {}.", "**{}**", "${}", "#### {}\nAll 3 done", "\\boxed{{{}}} after 2 tries", "{}, so, yes"]
+
+
+@given(st.integers(-(10**12), 10**12), st.sampled_from(FORMS), st.sampled_from(["{}", "{:,}", "{}.00"]))
+def test_any_integer_in_any_form(number, form, style):
+    text = "First 12 + 5 = 17. " + form.format(style.format(number))
+    assert (grade(text, number), grade(text, number + 1)) == (1, 0)
+
+
+@given(st.text() | st.lists(st.sampled_from([*"0129-.,/e#{}$* \n", "####", "\\boxed{", "\\frac{"])).map("".join))
+def test_no_text_raises_or_matches_two_numbers(text):
+    assert grade(text, 1) + grade(text, 2) <= 1
+
+
+def test_symbolic_answers(tmp_path):
+    pytest.importorskip("math_verify")
+    assert grade(r"so \boxed{1 + x^2}", "x^2+1") == grade(r"\boxed{\sqrt{8}}", r"2\sqrt{2}") == 1
+    assert grade(r"\boxed{2}", r"\sqrt{2}") == grade("no box", r"\sqrt{2}") == 0
+    assert grade(rf"\boxed{{open('{tmp_path}/ran', 'w')}}", r"\sqrt{2}") == 0
+    assert not (tmp_path / "ran").exists()
+
+
+def test_symbolic_answers_name_the_missing_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    with pytest.raises(ImportError, match="pip install math-verify"):
+        grade(r"\boxed{x}", r"\sqrt{2}")
+
+
+def test_accuracy_rewards_documented_values(wrap):
+    third, half, gold = r"\boxed{\frac{1}{3}}", r"\boxed{\frac{1}{2}}", r"\frac{1}{3}"
+    assert rewards.accuracy_reward(wrap(third, half), [gold] * 2) == [1, 0]
+    texts = wrap(f"<think>{half}</think>{third}", f"<think>{third}</think>{half}", f"<think>{third}")
+    assert rewards.reasoning_accuracy_reward(texts, [gold] * 3) == [1, 0, 0]
+    assert rewards.reasoning_accuracy_reward(wrap("a 1 END 2"), [2], reasoning_delimiters=["</x>", "END"]) == [1]
+    with pytest.raises(ValueError):
+        rewards.accuracy_reward(wrap("1", "2"), [1])
+
+
+def test_think_format(wrap):
+    good = wrap("<think>\na\n</think>\nb", "<think></think>", "<think>a</think></think>")
+    bad = wrap("<think>a", " <think>a</think>", "<think><think></think>", "a</think>")
+    assert rewards.think_format_reward(good + bad) == [1, 1, 1, 0, 0, 0, 0]
+
+
+def test_the_factories_documented_values(wrap):
+    def through_pickle(reward):
+        return pickle.loads(pickle.dumps(reward))
+
+    cosine = through_pickle(rewards.get_cosine_scaled_reward(max_len=100))
+    ids = [[1] * 50, [1] * 50, [], [1] * 200, [1]]
+    values = cosine(completions=wrap("1", "2", "1", "2", "1"), solution=[1, 1, 1, 1, ""], completion_ids=ids)
+    assert values == pytest.approx([0.75, -0.75, 1, -0.5, None])
+    repetition = through_pickle(rewards.get_repetition_penalty_reward(ngram_size=2))
+    assert str(repetition(completion_ids=[[1, 2, 3, 4], [5] * 5, [1]])) == "[0.0, -0.75, 0.0]"
+    overlong = through_pickle(rewards.get_soft_overlong_punishment(max_completion_len=100, soft_punish_cache=20))
+    assert overlong(completion_ids=[[1] * n for n in (80, 90, 100, 101)]) == [0, -0.5, -1, -1]
+    assert rewards.get_soft_overlong_punishment(2, 0)([[1, 1], [1, 1, 1]]) == [0, -1]
+    names = "cosine_scaled_reward", "repetition_penalty_reward", "soft_overlong_punishment_reward"
+    assert (cosine.__name__, repetition.__name__, overlong.__name__) == names
+    with pytest.raises(ValueError, match="max_penalty"):
+        rewards.get_repetition_penalty_reward(max_penalty=1)

@@ -1,0 +1,135 @@
+"""Training a reward model, and handing it to the trainers."""
+
+import json
+import math
+
+import pytest
+import torch
+import transformers as hf
+from helpers import EOS, PROMPTS, distance, given, read_jsonl, start, weights
+
+import ppo
+import rewards
+
+PAIRS = [
+    {"prompt": prompt, "chosen": f"w{10 + i} w7", "rejected": f"w{10 + i} w8 w8"}
+    for prompt in PROMPTS
+    for i in range(3)
+]
+USER, REPLY = {"role": "user", "content": "w7"}, lambda text: {"role": "assistant", "content": text}
+
+
+def config(model, **settings):
+    return rewards.Config(**dict(model=model, normalize_samples=16, learning_rate=1e-2, device="cpu") | settings)
+
+
+def test_R1_the_loss_of_a_pair_is_bradley_terry():
+    assert rewards.preference_loss(torch.tensor([2.0, 0.5]), 0) == pytest.approx(math.log(1 + math.exp(-1.5)))
+    assert rewards.preference_loss(torch.zeros(4), 3) == pytest.approx(math.log(4))
+
+
+def test_R2_the_head_has_the_originals_deviation():
+    model = torch.nn.ModuleDict({"score": torch.nn.Linear(768, 500, bias=False)})
+    rewards.init_head(model)
+    assert model.score.weight.std().item() == pytest.approx(0.036061, rel=0.01)
+
+
+def test_it_learns_and_reports_baselines_on_unseen_prompts(tiny, tmp_path):
+    run = rewards.train(config(tiny(), output_dir=str(tmp_path)), PAIRS)
+    assert not {tuple(row.prompt) for row in run.train_set} & {tuple(row.prompt) for row in run.eval_set}
+    held_out = json.loads((tmp_path / "training.json").read_text())["held_out"]
+    assert held_out == {"accuracy": 1, "chance": 0.5, "longer_wins": 0, "comparisons": 15}
+    rates = [row["learning_rate"] for row in read_jsonl(tmp_path / "metrics.jsonl")]
+    assert rates == pytest.approx([1e-2 * (1 - step / 8) for step in range(8)])  # G5
+
+    scores = rewards.score(run, run.samples).detach()  # R3
+    assert (float(scores.mean()), float(scores.std(correction=0))) == pytest.approx((0, 1), abs=1e-4)
+
+
+def test_Nplus15_only_shifts(tiny, tmp_path):
+    settings = dict(preset="tldr2024", normalize_samples=100)
+    run = rewards.train(config(tiny(), output_dir=str(tmp_path / "a"), **settings), PAIRS)
+    plain = rewards.train(config(tiny(), output_dir=str(tmp_path / "b"), normalize_after="none", **settings), PAIRS)
+    assert torch.equal(weights(run.model), weights(plain.model))
+    chosen = [row.prompt + row.responses[0] for row in run.train_set]
+    assert rewards.score(run, chosen).mean().item() == pytest.approx(0, abs=1e-5)
+
+
+def test_the_saved_model_gives_the_same_scores_everywhere(script, tiny, tmp_path):
+    run = rewards.train(config(tiny(), output_dir=str(tmp_path)), PAIRS)
+    expected = rewards.score(run, [[7, 9, EOS]]).item()
+    model = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    assert abs(model.config.score_offset) > 0.01
+    assert model(torch.tensor([[7, 9, EOS]])).logits.item() + model.config.score_offset == pytest.approx(expected)
+
+    trainer = start(script, tiny(), [str(tmp_path)], **{"preset": "trl"} if script is ppo else {})
+    rollout = script.score(trainer, given(script, trainer, [[7]], [[9, EOS]]))
+    assert rollout.scores.item() == pytest.approx(expected, abs=1e-5)
+    if script is ppo:
+        assert ppo.critic_forward(trainer, rollout)[0, 2].item() == pytest.approx(expected, abs=1e-5)
+    trainer.rewards[tmp_path.name].reads_ids = False  # as for a policy with another tokenizer
+    assert script.score(trainer, rollout).scores.item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "row, prompt, responses, best",
+    [
+        ({"prompt": "w7", "chosen": "w8", "rejected": ""}, [1, 7], [[8, EOS], [EOS]], 0),
+        ({"Prompt ": "w7", "responses": ["w8", "w9", True], "best": 1}, [1, 7], [[8, EOS], [9, EOS], [2, EOS]], 1),
+        ({"query": [7, 50259], "sample0": [8, 50259], "sample1": [9, 9], "best": 1}, [7], [[8], [9, 9]], 1),
+        ({"prompt": [USER], "chosen": [REPLY("w8")], "rejected": [REPLY("w9")]}, None, None, 0),
+        ({"prompt": "w7", "chosen": [USER, REPLY("w8")], "rejected": [USER, REPLY("w9")]}, None, None, 0),
+        ({"chosen": [USER, REPLY("w8")], "rejected": [USER, REPLY("w9")]}, None, None, 0),
+    ],
+)
+def test_row_formats(tiny, row, prompt, responses, best):
+    rows, _ = rewards.read_comparisons(rewards.Config(), hf.AutoTokenizer.from_pretrained(tiny("llama")), [row])
+    assert rows == [rewards.Comparison(prompt or [1, 3, 7, EOS, 4], responses or [[8, EOS], [9, EOS]], best)]
+
+
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        ({"prompt": "w7", "chosen": "w8"}, "found.*rejected"),
+        ({"prompt": "w7", "responses": ["w8", "w9"], "best": 2}, "count from 0"),
+        ({"prompt": "w7", "chosen": "w8", "rejected": None}, "must be text"),
+        ({"chosen": "w8", "rejected": "w9"}, "the prompt is None"),
+        ({"query": [700], "sample0": [8], "sample1": [9], "best": 0}, "need GPT-2"),
+    ],
+)
+def test_bad_rows_are_named(tiny, row, message):
+    with pytest.raises(rewards.InputError, match=f"row 2: .*{message}"):
+        rewards.setup(config(tiny()), [PAIRS[0], row])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"scaled_head_init": False}, {"normalize_before": False}, {"normalize_after": "none"}, {"train_gain": False},
+        {"dropout": True}, {"num_epochs": 2}, {"lr_schedule": "cosine"}, {"lr_schedule": "constant"},
+        {"adam": "pytorch"}, {"weight_decay": 0.1}, {"append_eos": False}, {"temperature": 2}, {"max_length": 4},
+        {"prompt_suffix": "w9"}, {"micro_batch_size": 3},
+    ],
+    ids=str,
+)  # fmt: skip
+def test_each_switch_changes_the_model_but_the_micro_batch_does_not(tiny, tmp_path, change):
+    runs = [rewards.train(config(tiny(), output_dir=str(tmp_path / str(len(c))), **c), PAIRS) for c in (change, {})]
+    assert (distance(weights(runs[0].model), weights(runs[1].model)) < 1e-4) == ("micro_batch_size" in change)
+
+
+def test_without_data_the_classifier_chooses_and_the_labels_say_so(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(rewards, "builtin_dataset", lambda: PROMPTS)
+    run = rewards.train(config(tiny(), labeller=tiny("bert"), output_dir=str(tmp_path)))
+    assert "model-labelled" in capsys.readouterr().out
+    judge = ppo.load_reward(ppo.Config(), tiny("bert"), run.tokenizer, "cpu")
+    for row in run.train_set:
+        example = ppo.Example("", row.prompt, row.prompt, {})
+        assert ppo.reward_model_scores(judge, run.tokenizer, [example] * 4, row.responses).argmax() == row.best
+
+
+def test_the_sampler_follows_each_row_alone(tiny):
+    policy, tokenizer = hf.AutoModelForCausalLM.from_pretrained(tiny()), hf.AutoTokenizer.from_pretrained(tiny())
+    prompts = [[7], list(range(6, 20))]
+    responses = rewards.sample(config(tiny(), temperature=1e-4), policy, tokenizer, prompts, 6)
+    for prompt, ids in zip(prompts, responses, strict=True):
+        assert policy(torch.tensor([prompt + ids])).logits[0, -7:-1].argmax(-1).tolist() == ids

@@ -1,0 +1,67 @@
+"""Each optimisation against the plain computation. Logits, padding and the sampler are covered with the models."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from helpers import distance, draw_rollout, given, gradient, prepare, start, weights
+
+import grpo
+import ppo
+
+
+@pytest.mark.parametrize("micro_batch_size", [16, 6])
+def test_shared_prompts_give_the_same_samples_and_gradient(tiny, kind, micro_batch_size):
+    results = []
+    for share in True, False:
+        run = start(grpo, tiny(kind), share_prompts=share, batch_size=16, micro_batch_size=micro_batch_size)
+        tokens = []
+        run.policy.get_input_embeddings().register_forward_hook(lambda _, args, out, t=tokens: t.append(out.numel()))
+        rollout = prepare(grpo, run, draw_rollout(grpo, run))
+        results.append((rollout, gradient(grpo, run, rollout), sum(tokens)))
+    (shared, ours, work), (plain, expected, plain_work) = results
+    assert torch.equal(shared.response_ids, plain.response_ids)
+    assert torch.allclose(shared.ref_logprobs, plain.ref_logprobs, atol=1e-5)
+    assert distance(ours, expected) < 1e-5
+    assert work == plain_work if kind in ("t5", "bart") else work < plain_work
+
+
+def test_sharing_copes_with_a_one_token_prompt_beside_a_long_one(tiny):
+    prompts, responses = [[7]] * 4 + [[8, 9, 10]] * 4, [[11 + i, 12] for i in range(8)]
+    runs = [start(grpo, tiny("llama"), share_prompts=share) for share in (True, False)]
+    gradients = [gradient(grpo, run, prepare(grpo, run, given(grpo, run, prompts, responses))) for run in runs]
+    assert distance(*gradients) < 1e-5
+
+
+@pytest.mark.parametrize("average", ["sequence", "token", "constant"])
+def test_skipping_tied_groups_leaves_the_gradient(tiny, average):
+    run = start(grpo, tiny(), [lambda completions: [1, 1, 1, 1, 0, 1, 0, 0]], kl_coef=0, loss_average=average)
+    run.cfg.max_grad_norm = 0
+    rollout = prepare(grpo, run, draw_rollout(grpo, run))
+    ours = gradient(grpo, run, rollout)
+    whole = rollout.with_columns(weights=grpo.token_weights(rollout.mask, average), active=torch.ones(8).bool())
+    grpo.compute_loss(run, whole, whole)[0].backward()
+    assert distance(ours, torch.cat([weight.grad.flatten() for weight in run.policy.parameters()])) < 1e-5
+
+
+def test_the_fused_gelu_and_the_wide_linear_give_the_stock_logits(tiny):
+    ours, stock = ppo.load_policy(ppo.Config(model=tiny()), "cpu"), hf.AutoModelForCausalLM.from_pretrained(tiny())
+    assert isinstance(ours.transformer.h[0].mlp.act, torch.nn.GELU)
+    ids = torch.arange(30).view(3, 10)
+    for grad in True, False:
+        with torch.set_grad_enabled(grad):
+            assert torch.allclose(ours(ids).logits, stock(ids).logits, atol=1e-5)
+
+
+def test_fused_adam_is_adam():
+    torch.manual_seed(0)
+    cfg, ours = ppo.Config(preset="tldr2024", learning_rate=0.1), torch.nn.Linear(5, 3)
+    plain, inputs = copy.deepcopy(ours), torch.randn(4, 5)
+    slow = torch.optim.AdamW(plain.parameters(), 0.1, eps=1e-5, weight_decay=0.01, foreach=False)
+    for model, optimizer in (ours, ppo.make_optimizer(cfg, ours)), (plain, slow):
+        for _ in range(3):
+            model(inputs).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert torch.allclose(weights(ours), weights(plain), atol=1e-6)

@@ -1,0 +1,38 @@
+"""The real trackers, offline. Each test is skipped if its package is not installed."""
+
+import pytest
+from helpers import PROMPTS, read_jsonl, small, toy_reward
+
+import ppo
+
+
+def train(script, model, folder, tracker, **kwargs):
+    cfg = small(script, model, output_dir=str(folder), report_to=[tracker], tracker_kwargs={tracker: kwargs})
+    script.train(cfg, [toy_reward], PROMPTS)
+    return [row["objective/score"] for row in read_jsonl(folder / "metrics.jsonl")]
+
+
+def test_tensorboard(script, tiny, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    scores = train(script, tiny(), tmp_path, "tensorboard", filename_suffix="my_run")
+    (file,) = tmp_path.glob("tensorboard/*my_run")
+    logged = events.EventAccumulator(str(file)).Reload()
+    assert [event.value for event in logged.Scalars("objective/score")] == pytest.approx(scores)
+    assert [event.step for event in logged.Scalars("eval/score")] == [0, 2]
+
+
+def test_wandb(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    wandb = pytest.importorskip("wandb")
+    scores = train(ppo, tiny(), tmp_path / "run", "wandb", name="my_run", mode="offline", dir=str(tmp_path))
+    wandb.teardown()
+    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"my_run" in file.read_bytes() and repr(scores[1]).encode() in file.read_bytes()
+
+
+def test_trackio(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACKIO_DIR", str(tmp_path))
+    storage = pytest.importorskip("trackio.sqlite_storage").SQLiteStorage
+    scores = train(ppo, tiny(), tmp_path / "run", "trackio", name="my_run")
+    logged = storage.get_logs("plain-rlhf", "my_run")
+    assert [row["objective/score"] for row in logged if "objective/score" in row] == pytest.approx(scores)
