@@ -18,7 +18,7 @@ Shapes:  B responses    G group size    P prompt tokens    T response tokens    
 
 Each variant changes a line or two, tagged with its name: [GRPO] arXiv 2402.03300, [Dr. GRPO] 2503.20783,
 [DAPO] 2503.14476, [GSPO] 2507.18071, [CISPO] 2506.13585, [RLOO] 2402.14740. Tags such as [G4] mark
-details that carry over from "The N Implementation Details of RLHF with PPO".
+details that carry over from OpenAI's PPO of 2019, as numbered in "The N Implementation Details of RLHF with PPO".
 
     python grpo.py                                # SmolLM2 learns to answer sums, in about five minutes
     python grpo.py --preset dapo --num_epochs 2   # another recipe, with steps enough for clipping to act
@@ -26,6 +26,7 @@ details that carry over from "The N Implementation Details of RLHF with PPO".
 
 import argparse
 import asyncio
+import copy
 import csv
 import ctypes
 import importlib
@@ -62,7 +63,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 def flag(default: Any, help: str) -> Any:
     """Declare a setting. Each is also a command-line flag."""
-    return field(default_factory=lambda: default, metadata={"help": help})
+    return field(default_factory=lambda: copy.copy(default), metadata={"help": help})
 
 
 PRESET = None  # As a default: the preset decides.
@@ -70,7 +71,7 @@ PRESET = None  # As a default: the preset decides.
 
 @dataclass
 class Config:
-    """Every setting of a run. Explicit values win over the preset."""
+    """Every setting of a run. Explicit values win over the preset, which fills in the rest on creation."""
 
     preset: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"] = flag("grpo", "whose recipe to follow")
     model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "hub name or folder of a causal or encoder-decoder model")
@@ -87,10 +88,10 @@ class Config:
     prompt_suffix: str = flag("", "text after each plain prompt")
 
     # 1. Sampling
-    num_updates: int = flag(50, "rollouts in the run")
+    num_updates: int = flag(26, "rollouts in the run")
     batch_size: int = flag(32, "B, the responses in a rollout, over all processes")
     num_generations: int = flag(8, "G, the responses to each prompt")
-    response_length: int = flag(16, "T, the most tokens in a response")
+    response_length: int = flag(14, "T, the most tokens in a response")
     temperature: float = flag(1.0, "below 1, likely tokens get likelier")
     stop_token: str = flag(PRESET, "`eos`, `none`, or text that is exactly one token")
     stop_token_id: int | None = flag(None, "stop at this id instead")
@@ -121,7 +122,7 @@ class Config:
     num_epochs: int = flag(1, "passes over a rollout")
     num_mini_batches: int = flag(1, "optimiser steps in a pass")
     loss_average: Literal["sequence", "token", "constant"] = flag(PRESET, "[Dr. GRPO, DAPO] how tokens are weighed")
-    ratio_level: Literal["token", "sequence", "product"] = flag(PRESET, "[GSPO, RLOO] what has a probability ratio")
+    ratio_level: Literal["token", "sequence", "product"] = flag(PRESET, "[GSPO, RLOO] see `importance_ratio`")
     clip_low: float = flag(PRESET, "how far below 1 a ratio may usefully fall")
     clip_high: float = flag(PRESET, "[DAPO] how far above 1 it may usefully rise")
     cispo_cap: float = flag(PRESET, "[CISPO] cap the ratio here instead of clipping the loss; 0 clips the loss")
@@ -196,6 +197,7 @@ class Example:
     reward_ids: list[int]  # what a reward model with the policy's tokenizer reads
     columns: dict[str, Any]  # the rest of its row of data, for reward functions
     replayed_ids: list[int] | None = None  # a recorded response, under --replay
+    templated: bool = False  # whether plain text went to the policy as a chat
 
 
 @dataclass
@@ -219,21 +221,28 @@ class Rollout(SimpleNamespace):
     """A table with a row per response. Each stage adds columns.
 
     It is small, so it stays on the CPU and every process holds all of it. Only the calls to models are
-    shared out, which leaves the maths in this file the same for one device or many.
+    shared out, which leaves the maths in this file the same for one device or many. `map_rows(f, rollout, n)`
+    does that sharing: read it as `f(rollout)` without gradient, n rows at a time.
     """
 
     examples: list[Example]  # [B]
     prompt_ids: Tensor  # [B, P]
     prompt_mask: Tensor  # [B, P] true at real tokens
+    uniform: Tensor  # [B, T] the random numbers that pick the tokens
     response_ids: Tensor  # [B, T]
     sampled: Tensor  # [B] how many tokens were sampled
     lengths: Tensor  # [B] how many there are through the stop token
     stopped: Tensor  # [B] whether there was a stop token
     mask: Tensor  # [B, T] the tokens that are trained
     logprobs: Tensor  # [B, T] of each token, under the policy that sampled it
+    raw_scores: Tensor  # [B, rewards] each reward's own output
     scores: Tensor  # [B]
+    ref_logprobs: Tensor  # [B, T] under the reference, if there is one
+    kl: Tensor  # [B]
     rewards: Tensor  # [B] the score, less any charges
     advantages: Tensor  # [B]
+    weights: Tensor  # [B, T] each token's share of its minibatch's loss
+    active: Tensor  # [B] whether the row has a gradient
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -295,8 +304,8 @@ def next_prompts(run: Run, count: int) -> list[Example]:
 def sample(run: Run, examples: list[Example], key: object) -> Rollout:
     """Sample one response to each prompt. The same `key`, such as the update's number, gives the same luck."""
     cfg = run.cfg
-    # [G2] Prompts are padded to one width. The original gave padding an id of its own and looked for that
-    # id later. Many tokenizers pad with EOS, and then such a search hides the real EOS from the loss.
+    # [G2] Prompts are padded to one width. OpenAI gave padding an id of its own, and found it by that id.
+    # Code that does the same but pads with EOS, the end-of-text token, hides the real EOS from the loss.
     # Our masks come from lengths, so the padding's id means nothing. Padding goes on the left, to keep
     # the prompt next to its response. An encoder reads the prompt alone, and expects it on the right.
     left = not run.policy.config.is_encoder_decoder
@@ -309,11 +318,13 @@ def sample(run: Run, examples: list[Example], key: object) -> Rollout:
         return rollout.with_columns(logprobs=logprobs_under(run, run.policy, rollout))
 
     # [G6] Processes that share a seed make the same draws, and explore less than their number suggests.
-    # The original gave each process a seed. We draw a number for every row and position up front, so rows
-    # differ from each other, and a row's luck is the same wherever it is sampled and whenever others stop.
+    # OpenAI gave each process a seed. We draw a number for every row and position up front, so there is
+    # nothing to switch off: a row has its own luck, the same in any process and whenever the others stop.
     uniform = 1 - random_for(cfg.seed, "sample", key).random((len(examples), cfg.response_length), np.float32)
     rollout = rollout.with_columns(uniform=torch.from_numpy(uniform))
-    return add_masks(run, map_rows(partial(generate, run), rollout, cfg.sample_batch_size))
+    rollout = add_masks(run, map_rows(partial(generate, run), rollout, cfg.sample_batch_size))
+    # In bfloat16 the sampler rounds unlike a whole pass does, by enough to look like a change of policy.
+    return rollout.with_columns(logprobs=logprobs_under(run, run.policy, rollout)) if cfg.bf16 else rollout
 
 
 def generate(run: Run, batch: Rollout) -> Rollout:
@@ -333,7 +344,7 @@ def generate(run: Run, batch: Rollout) -> Rollout:
         ids[rows, t], sampled[rows] = tokens[:, 0].cpu(), t + 1
         logprobs[rows, t] = log_softmax(cfg, logits).gather(1, tokens)[:, 0].cpu()
 
-        # The 2019 code always samples T tokens: to it, EOS is a token like any other. If the tokens after
+        # OpenAI's code always samples T tokens: to it, EOS is a token like any other. If the tokens after
         # the stop are masked anyway, a finished row can leave the batch, and only the time changes.
         keep = torch.arange(len(rows))
         if not cfg.generate_past_stop:
@@ -378,8 +389,8 @@ def add_masks(run: Run, rollout: Rollout) -> Rollout:
 
 def model_inputs(run: Run, model: Any, batch: Rollout, width: int) -> dict[str, Any]:
     """Arrange a batch so that the model's last `width` outputs belong to the first `width` response tokens."""
-    # [P2] The one-token shift. The output at a position predicts the next token, so the logits and the
-    # value for y[t] both come from the position before it, and the last token is never fed in:
+    # [P2] The one-token shift. The output at a position predicts the next token, so all that we read
+    # about y[t] comes from the position before it, and the last token is never fed in:
     #
     #     input     x0  x1  x2  y0  y1
     #     predicts          y0  y1  y2
@@ -454,6 +465,8 @@ def log_softmax(cfg: Config, logits: Tensor) -> Tensor:
 
 def policy_forward(run: Run, model: Any, batch: Rollout) -> Tensor:
     """Return the log-probabilities of the trained tokens [B, T]."""
+    # [P4] The model is in eval mode even while it trains, which turns off dropout and leaves gradients on.
+    # Dropout would make two passes over the same tokens disagree, and the ratio would be noise.
     width = longest(batch.mask)
     logits, _, _ = predict(model, model_inputs(run, model, batch, width), batch.mask[:, :width])
     chosen = log_softmax(run.cfg, logits).gather(1, batch.response_ids[batch.mask][:, None].to(logits.device))
@@ -494,6 +507,8 @@ def replace_tied_groups(run: Run, rollout: Rollout, update: int) -> Rollout:
 def assign_rewards(run: Run, rollout: Rollout) -> Rollout:
     """Take the charges for length and KL from each score, and mask the responses that should teach nothing."""
     cfg, rewards = run.cfg, rollout.scores
+    if is_tied(rewards.view(-1, cfg.num_generations)).all():
+        warn(run, "Every group in a rollout was tied, so its scores taught nothing. Is the task too hard or too easy?")
     # [DAPO] A response that hits the limit just looks wrong, and the policy cannot tell why. A charge that
     # grows from 0 to 1 over the last `overlong_buffer` tokens tells it that the limit is near.
     if cfg.overlong_buffer:
@@ -509,7 +524,7 @@ def assign_rewards(run: Run, rollout: Rollout) -> Rollout:
             rewards = rewards - cfg.kl_coef * kl
 
     # A response without a score is not a response that scored 0, so it is masked whole.
-    # [DAPO] So may one that was cut off, whose reasoning could be sound. It still counts in its group's mean.
+    # [DAPO] One that was cut off may be masked too: its reasoning could be sound. It still counts in the mean.
     trained = ~rewards.isnan()
     if cfg.mask_truncated:
         trained &= rollout.stopped
@@ -548,8 +563,7 @@ def estimate_advantages(cfg: Config, rollout: Rollout) -> Rollout:
 def optimize(run: Run, rollout: Rollout, update: int) -> dict[str, float]:
     """Train on one rollout, and return the mean statistics of its steps. Updates count from 1."""
     cfg, steps = run.cfg, []
-    rate = cfg.learning_rate * (1 - (update - 1) / cfg.num_updates if cfg.anneal_lr else 1)
-    run.optimizer.param_groups[0]["lr"] = rate
+    run.optimizer.param_groups[0]["lr"] = rate = learning_rate_at(cfg, update)
     # [P7] There are three sizes of batch. The rollout is what was sampled. A minibatch makes one optimiser
     # step. A micro-batch is what fits in memory: their gradients add up, so their size changes only speed.
     groups = torch.arange(len(rollout)).view(-1, cfg.num_generations)
@@ -565,6 +579,20 @@ def optimize(run: Run, rollout: Rollout, update: int) -> dict[str, float]:
                 stats = accumulate_gradients(run, minibatch, active)
                 steps.append({"ppo/loss/policy": 0.0} | stats | {"optim/grad_norm": step_if_finite(run)})
     return average(steps) | {"optim/learning_rate": rate}
+
+
+def accumulate_gradients(run: Run, minibatch: Rollout, rows: Tensor) -> dict[str, float]:
+    """Add up the gradients and statistics of some `rows` of a minibatch, over micro-batches and processes."""
+    mine = []
+    for batch in my_share(minibatch[rows], run.cfg.micro_batch_size):
+        loss, stats = compute_loss(run, batch, minibatch)
+        loss.backward()
+        mine.append({name: value.item() for name, value in stats.items()})
+    if world_size() > 1:
+        for weight in run.optimizer.param_groups[0]["params"]:
+            dist.all_reduce(weight.grad)  # a sum, since each loss is already a share of the whole
+    shares = concatenate(gather(mine))
+    return {name: mean * len(shares) for name, mean in average(shares).items()}
 
 
 def compute_loss(run: Run, batch: Rollout, minibatch: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
@@ -595,6 +623,28 @@ def compute_loss(run: Run, batch: Rollout, minibatch: Rollout) -> tuple[Tensor, 
         stats["grpo/loss/kl"] = (k3((logprobs - batch.ref_logprobs).where(mask, 0)) * batch.weights).sum()
         loss = loss + cfg.kl_coef * stats["grpo/loss/kl"]
     return loss, stats
+
+
+def step_if_finite(run: Run) -> float:
+    """Clip the gradient if asked, step, and return its norm. One step on inf or NaN would ruin every weight."""
+    weights = run.optimizer.param_groups[0]["params"]
+    norm = nn.utils.get_total_norm([weight.grad for weight in weights])
+    if norm.isfinite():
+        if 0 < run.cfg.max_grad_norm < norm:
+            nn.utils.clip_grads_with_norm_(weights, run.cfg.max_grad_norm, norm)
+        run.optimizer.step()
+    else:
+        say("Warning: the gradient is not finite, so this step is skipped. If it recurs, lower --learning_rate.")
+    run.optimizer.zero_grad(set_to_none=False)
+    return float(norm)
+
+
+def learning_rate_at(cfg: Config, update: int) -> float:
+    if not cfg.anneal_lr:
+        return cfg.learning_rate
+    # [G5] The rate falls in a straight line, once an update, with no warm-up. The last one is small, not 0.
+    require(1 <= update <= cfg.num_updates, f"Update {update} is outside the schedule. Raise num_updates.")
+    return cfg.learning_rate * (1 - (update - 1) / cfg.num_updates)
 
 
 # ---- The maths, as pure functions of tensors -------------------------------------------------------------------------
@@ -657,8 +707,8 @@ def cispo_loss(ratio: Tensor, logprobs: Tensor, advantages: Tensor, cap: float) 
 
 def k3(log_ratio: Tensor) -> Tensor:
     """Estimate KL(policy || reference) from log pi(y) - log pi_ref(y), at tokens y that the policy sampled."""
-    # The log-ratio alone is right on average, but as a loss its gradient averages to 0 and holds nothing back.
-    # Adding pi_ref / pi - 1, whose average is 0, gives a term that is least where the two models agree.
+    # The log-ratio alone, known as k1, is right on average. But as a loss, its gradient averages to 0 and
+    # holds nothing back. k3 adds pi_ref / pi - 1, whose average is 0, and is least where the models agree.
     return log_ratio + torch.expm1(-log_ratio)
 
 
@@ -713,6 +763,8 @@ def setup(cfg: Config, reward_funcs: Sequence[Any] | None = None, dataset: Any =
     size, stops = cfg.num_generations, cfg.stop_token != "none" or cfg.stop_token_id is not None
     require(size >= 2, "--num_generations must be at least 2, so that a response has another to be compared with.")
     require(cfg.batch_size % size == 0, f"--batch_size must be a multiple of --num_generations, which is {size}.")
+    divides_by_zero = cfg.baseline == "none" and cfg.advantage_scale != "none"
+    require(not divides_by_zero, "With no baseline, a tied group would be divided by 0. Set --advantage_scale none.")
     require(cfg.overlong_buffer <= cfg.response_length, "--overlong_buffer must be at most --response_length.")
     require(
         stops or not cfg.mask_truncated, "With no stop token every response is cut off. Set --mask_truncated false."
@@ -728,15 +780,13 @@ def setup(cfg: Config, reward_funcs: Sequence[Any] | None = None, dataset: Any =
     stop_ids = find_stop_ids(cfg, tokenizer, policy)
     rewards = {name: load_reward(cfg, reward, tokenizer, device) for name, reward in rewards.items()}
 
-    # [P4] Dropout makes two passes over the same tokens disagree, so the ratio is not 1 before any step and
-    # the KL is noise. Models stay in eval mode, which turns off dropout and leaves gradients on.
     reference = load_policy(cfg, device).requires_grad_(False) if cfg.kl_coef else None
     return Run(cfg, tokenizer, policy, reference, make_optimizer(cfg, policy), rewards, stop_ids, train_set, eval_set)
 
 
 def builtin_dataset() -> list[dict[str, Any]]:
-    """Every sum of two numbers under 50, in one order only, so that a held-out sum is new either way round."""
-    pairs = [(a, b) if (a + b) % 2 else (b, a) for a in range(50) for b in range(a + 1)]
+    """Every sum of two numbers under 30, in one order only, so that a held-out sum is new either way round."""
+    pairs = [(a, b) if (a + b) % 2 else (b, a) for a in range(30) for b in range(a + 1)]
     return [{"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "solution": str(a + b)} for a, b in pairs]
 
 
@@ -830,32 +880,49 @@ def load_model(auto_class: Any, name: str, device: torch.device, new_head: bool 
     for path, module in list(model.named_modules()):
         if isinstance(module, transformers.activations.NewGELUActivation):
             model.set_submodule(path, nn.GELU(approximate="tanh"))
-    # Loaded weights are views into the file, at any byte offset. Copies are aligned, and multiply faster.
+    # A loaded weight may be a view into the file, at any byte offset. A copy is aligned, as fast kernels expect.
     for weight in model.to(device).parameters():
-        weight.data = weight.data.clone()
+        if weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
     return model.eval()
 
 
 def load_policy(cfg: Config, device: torch.device) -> Any:
     seq2seq = load(transformers.AutoConfig, cfg.model).is_encoder_decoder
     auto_class = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-    model = save_memory(cfg, load_model(auto_class, cfg.model, device))
-    if torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available() and not cfg.bf16:
-        model.get_output_embeddings().forward = partial(wide_linear, model.get_output_embeddings())
-    return model
+    return save_memory(cfg, load_model(auto_class, cfg.model, device))
 
 
-def wide_linear(layer: nn.Linear, hidden: Tensor) -> Tensor:
-    # A few rows times a whole vocabulary is an awkward shape for MKL, PyTorch's usual matrix library on x86.
-    # Its other one, oneDNN, can be twice as fast at it, but is slower on the way back.
-    if torch.is_grad_enabled() or not hidden.is_cpu or hidden.dtype != torch.float32 or not hidden.numel():
-        return nn.functional.linear(hidden, layer.weight, layer.bias)
-    return nn.functional.linear(hidden.to_mkldnn(), layer.weight, layer.bias).to_dense()
+class LeanLinear(torch.autograd.Function):
+    """A linear layer that adds its weight's gradient straight into `.grad`. Use `backward`, not `autograd.grad`."""
+
+    # Autograd makes a new gradient for each use of a weight, and holds it until the last use is done. For a
+    # tied output layer, or a prompt read apart from its responses, that is most of another copy of the model.
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.weight, ctx.has_bias = weight, bias is not None
+        # A few rows times a whole vocabulary is an awkward shape for MKL, PyTorch's usual matrix library on
+        # x86. Its other one, oneDNN, can be twice as fast at it.
+        if len(weight) > 30_000 and inputs.numel() and inputs.is_cpu and torch.backends.mkl.is_available():
+            return nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
+        return nn.functional.linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, rows = ctx.weight, grad.flatten(0, -2)
+        if weight.requires_grad:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            weight.grad.addmm_(rows.T, ctx.saved_tensors[0].flatten(0, -2))
+        return grad @ weight, None, rows.sum(0) if ctx.has_bias else None
 
 
 def save_memory(cfg: Config, model: Any) -> Any:
-    """Apply --bf16 and --activation_checkpointing. The library's own checkpointing needs dropout to be on."""
+    """Apply `LeanLinear`, --bf16 and --activation_checkpointing. The library's checkpointing needs dropout on."""
     for module in model.modules():
+        if type(module) is nn.Linear and not cfg.bf16:
+            module.forward = partial(lambda layer, inputs: LeanLinear.apply(inputs, layer.weight, layer.bias), module)
         if cfg.activation_checkpointing and isinstance(module, transformers.GradientCheckpointingLayer):
             module.forward = partial(checkpoint, module.forward, use_reentrant=False)
         if cfg.bf16 and isinstance(module, transformers.PreTrainedModel):
@@ -864,8 +931,15 @@ def save_memory(cfg: Config, model: Any) -> Any:
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
-    # The fused form updates each weight in one pass over memory, where the plain form makes several.
+    # Gradients are allocated once, so every weight has one even in a process that was given no rows.
     weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in weights:
+        weight.grad = torch.zeros_like(weight)
+    # A batch uses few rows of an embedding table. A sparse gradient adds just those, not a table of zeros.
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.sparse = module.weight.is_cpu
+    # The fused form updates each weight in one pass over memory, where the plain form makes several.
     return torch.optim.AdamW(weights, cfg.learning_rate, eps=cfg.adam_eps, weight_decay=cfg.weight_decay, fused=True)
 
 
@@ -945,6 +1019,7 @@ def import_reward(spec: str) -> Any:
     except Exception as error:
         remedy = "Give --reward_funcs as module.function, file.py:function or a model's folder."
         raise InputError(f"Cannot import the reward {spec}: {error}. {remedy}") from error
+    require(not spec.startswith("rewards.get_"), f"{name} makes a reward. Call it in a file of yours, and name that.")
     require(callable(function), f"{source} has no function {name!r}. Write module.function or file.py:function.")
     return function
 
@@ -979,13 +1054,13 @@ def reward_model_scores(reward: RewardModel, tokenizer: Any, examples: list[Exam
     for example, response in zip(examples, ids, strict=True):
         if reward.reads_ids:
             rows.append((example.reward_ids + response)[-limit:])
-        elif isinstance(example.prompt, str):  # Decoded together, the two keep the space between them.
+        elif isinstance(example.prompt, str) and not example.templated:  # Decoded together, to keep the space.
             text = tokenizer.decode(example.reward_ids + response, skip_special_tokens=True)
             rows.append(reward.tokenizer.encode(text, truncation=True, max_length=limit) or [0])
         else:
             reply = {"role": "assistant", "content": tokenizer.decode(response, skip_special_tokens=True)}
-            rows.append(encode_conversation(reward.tokenizer, [*example.prompt, reply], limit))
-    if not reward.reads_ids and getattr(reward.model.config, "score_at_eos", False):  # as rewards.py trained it
+            rows.append(encode_conversation(reward.tokenizer, [*as_chat(example.prompt), reply], limit))
+    if getattr(reward.model.config, "score_at_eos", False):  # rewards.py trained it there and nowhere else.
         eos = reward.tokenizer.eos_token_id
         rows = [(row[:-1] if row[-2:-1] == [eos] else row + [eos] * (row[-1] != eos))[-limit:] for row in rows]
     logits = classify(reward.model, rows)
@@ -1149,12 +1224,13 @@ def depth(value: Any) -> int:
 def read_table(path: Path, text: str, wanted: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield the rows of a CSV or TSV file. Every cell stays text."""
     # The header is the widest line near the top that names a wanted column. That also finds the separator,
-    # and passes over a title. NUL stands for no separator: with one column, a comma is part of the text.
+    # and passes over a title. \x1f stands for no separator: with one column, a comma is part of the text.
     csv.field_size_limit(MAX_RECORD_SIZE)
     top, names = text[:100_000].split("\n")[:30], set(map(column_name, wanted))
     split = [(n, sep, next(csv.reader([line], delimiter=sep))) for n, line in enumerate(top) for sep in "\x1f,;\t|"]
     headers = [(n, sep, cells) for n, sep, cells in split if names & set(map(column_name, cells))]
-    require(headers, f"{path}, line 1: no column {wanted[0]!r} in {top[0]!r:.200}. Name it, or set --prompt_column.")
+    hint = ", or name another with --prompt_column" if len(wanted) == 1 else ""
+    require(headers, f"{path}, line 1: no column {wanted[0]!r} in {top[0]!r:.200}. Add it to the header{hint}.")
     skipped, separator, cells = max(headers, key=lambda header: len(header[2]))
     header = list(map(column_name, cells))
     named = list(filter(None, header))
@@ -1184,6 +1260,10 @@ def take_column(row: dict[str, Any], name: str, where: str, flag_name: str) -> A
         if column_name(key) == column_name(name):
             return row.pop(key)
     raise InputError(f"{where}: no column {name!r} among {list(row)}. Name one with --{flag_name}.")
+
+
+def as_chat(prompt: Any) -> list[dict[str, str]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def is_chat(value: Any) -> bool:
@@ -1219,7 +1299,7 @@ def encode_chat(cfg: Config, tokenizer: Any, prompt: Any) -> list[int]:
     """Apply the chat template, which writes its own BOS. A cut would break it, so a long chat gives no ids."""
     require(tokenizer.chat_template, f"{cfg.model} has no chat template. Use plain prompts or an instruct model.")
     if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": cfg.prompt_prefix + prompt + cfg.prompt_suffix}]
+        prompt = as_chat(cfg.prompt_prefix + prompt + cfg.prompt_suffix)
     ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
     return ids if len(ids) <= cfg.max_prompt_length else []
 
@@ -1252,7 +1332,7 @@ def load_prompts(cfg: Config, dataset: Any, rewards: dict[str, Any]) -> tuple[An
     for prompt, columns in rows:
         prompt, prompt_ids, reward_ids, was_cut = encode(prompt) if prompt else (prompt, [], [], False)
         if prompt_ids:
-            examples.append(Example(prompt, prompt_ids, reward_ids, columns))
+            examples.append(Example(prompt, prompt_ids, reward_ids, columns, templated=cfg.chat_template))
             cut += was_cut
     limit = f"--max_prompt_length {cfg.max_prompt_length}"
     require(examples, f"Every prompt is empty, lacks a marker, or is too long for {limit}. Raise that or mend them.")
@@ -1296,7 +1376,8 @@ def read_replay(cfg: Config, tokenizer: Any) -> list[Example]:
             require(valid, f"{where}: {key} must be a list of this model's token ids. Give a run's samples.jsonl.")
         require(len(row["response_ids"]) <= cfg.response_length, f"{where}: too long. Raise --response_length.")
         prompt, ids = row.get("prompt") or tokenizer.decode(row["prompt_ids"]), row["prompt_ids"]
-        examples.append(Example(prompt, ids, row.get("reward_ids", ids), row.get("columns", {}), row["response_ids"]))
+        reward_ids, columns = row.get("reward_ids", ids), row.get("columns", {})
+        examples.append(Example(prompt, ids, reward_ids, columns, row["response_ids"], cfg.chat_template))
     needed, remedy = cfg.num_updates * cfg.batch_size, "Lower --num_updates or --batch_size."
     require(len(examples) >= needed, f"{cfg.replay} has {len(examples)} rows, and {needed} are needed. {remedy}")
     return examples
@@ -1326,6 +1407,7 @@ def pick_device(name: str) -> torch.device:
 def start_processes(cfg: Config) -> torch.device:
     """Find this process's device and, under torchrun, join the others."""
     device = pick_device(cfg.device)
+    start_update(cfg, 0)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if device.type == "cpu":
@@ -1369,36 +1451,6 @@ def concatenate(parts: list[Any]) -> Any:
 def map_rows(function: Callable[[Rollout], Any], rollout: Rollout, size: int) -> Any:
     """Compute `function(rollout)` without gradient, `size` rows at a time, shared among the processes."""
     return concatenate(concatenate(gather([function(batch) for batch in my_share(rollout, size)])))
-
-
-def accumulate_gradients(run: Run, minibatch: Rollout, rows: Tensor) -> dict[str, float]:
-    """Add up the gradients and statistics of some `rows` of a minibatch, over micro-batches and processes."""
-    mine = []
-    for batch in my_share(minibatch[rows], run.cfg.micro_batch_size):
-        loss, stats = compute_loss(run, batch, minibatch)
-        loss.backward()
-        mine.append({name: value.item() for name, value in stats.items()})
-    for weight in run.optimizer.param_groups[0]["params"]:
-        if weight.grad is None:  # A process with no rows still takes part, and Adam's momentum still acts.
-            weight.grad = torch.zeros_like(weight)
-        if world_size() > 1:
-            dist.all_reduce(weight.grad)  # a sum, since each loss is already a share of the whole
-    shares = concatenate(gather(mine))
-    return {name: mean * len(shares) for name, mean in average(shares).items()}
-
-
-def step_if_finite(run: Run) -> float:
-    """Clip the gradient if asked, step, and return its norm. One step on inf or NaN would ruin every weight."""
-    weights = run.optimizer.param_groups[0]["params"]
-    norm = nn.utils.get_total_norm([weight.grad for weight in weights])
-    if norm.isfinite():
-        if 0 < run.cfg.max_grad_norm < norm:
-            nn.utils.clip_grads_with_norm_(weights, run.cfg.max_grad_norm, norm)
-        run.optimizer.step()
-    else:
-        say("Warning: the gradient is not finite, so this step is skipped. If it recurs, lower --learning_rate.")
-    run.optimizer.zero_grad()
-    return float(norm)
 
 
 def start_update(cfg: Config, update: int) -> float:
@@ -1529,6 +1581,7 @@ def close_log(run: Run, log: Log) -> None:
     """Save the policy, and show what training changed."""
     if rank() > 0:
         return
+    require(any(run.optimizer.state.values()), "No step was taken, so no model is saved. See the warnings above.")
     if not (log.folder / "model").exists():
         write_then_rename(log.folder / "model", partial(save_model, run.policy, run.tokenizer))
     for name, tracker in log.trackers.items():
@@ -1612,8 +1665,6 @@ def load_checkpoint(run: Run, folder: Path, checksum: int) -> tuple[int, dict[st
 
 def score_metrics(run: Run, rollout: Rollout) -> dict[str, float]:
     tied = is_tied(rollout.scores.view(-1, run.cfg.num_generations))
-    if tied.all():
-        warn(run, "Every group in a rollout was tied, so its scores taught nothing. Is the task too hard or too easy?")
     metrics = {"objective/score": float(rollout.scores.nanmean()), "grpo/tied_groups": float(tied.float().mean())}
     return response_metrics(run, rollout) | metrics
 

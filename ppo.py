@@ -4,11 +4,14 @@
 # ///
 """PPO for language models, with each implementation detail explained where it acts.
 
-The model being trained is the policy. A frozen copy of it is the reference. Each update does this:
+Reinforcement learning from human feedback (RLHF) tunes a model on its own writing, towards what scores well.
+Proximal policy optimisation (PPO) is the classic way to do it. The model being trained is the policy, pi.
+A frozen copy of it is the reference, pi_ref. Each update does this:
 
     1. sample     The policy writes one response to each of B prompts. Together they are a rollout.
     2. score      A reward model, or any Python function, gives each response one number.
     3. reward     Each token pays for straying from the reference, and the last one collects the score.
+                  Straying is measured by the KL divergence: the mean of log pi(y) - log pi_ref(y).
     4. estimate   A critic predicts the reward still to come. A token's advantage is how much better
                   things went after it than the critic expected.
     5. optimize   For a few epochs, make tokens with a positive advantage likelier and the others rarer,
@@ -17,8 +20,9 @@ The model being trained is the policy. A frozen copy of it is the reference. Eac
 Shapes:  B responses    P prompt tokens    T response tokens    V vocabulary    D hidden size
          N the real tokens of a batch, padding left out, laid end to end
 
-Tags such as [P9] follow "The N Implementation Details of RLHF with PPO" (Huang, Liu and von Werra):
-G is general, R the reward model, P the policy. [N+23] is detail 23 of its sequel, arXiv 2403.17031.
+Tags such as [P9] follow the blog post "The N Implementation Details of RLHF with PPO" (Huang, Liu and
+von Werra), which describes OpenAI's original code of 2019: G is general, R the reward model, P the policy.
+[N+23] is detail 23 of its sequel, the "N+" paper (arXiv 2403.17031). TRL is Hugging Face's trainer library.
 
     python ppo.py                                   # distilgpt2 learns to be positive, in about five minutes
     python ppo.py --temperature_in_logprobs false   # the same run with one detail wrong
@@ -26,6 +30,7 @@ G is general, R the reward model, P the policy. [N+23] is detail 23 of its seque
 
 import argparse
 import asyncio
+import copy
 import csv
 import ctypes
 import importlib
@@ -62,7 +67,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 def flag(default: Any, help: str) -> Any:
     """Declare a setting. Each is also a command-line flag."""
-    return field(default_factory=lambda: default, metadata={"help": help})
+    return field(default_factory=lambda: copy.copy(default), metadata={"help": help})
 
 
 PRESET = None  # As a default: the preset decides.
@@ -70,7 +75,7 @@ PRESET = None  # As a default: the preset decides.
 
 @dataclass
 class Config:
-    """Every setting of a run. Explicit values win over the preset."""
+    """Every setting of a run. Explicit values win over the preset, which fills in the rest on creation."""
 
     preset: Literal["openai2019", "tldr2024", "trl"] = flag("openai2019", "whose PPO to follow")
     model: str = flag("distilbert/distilgpt2", "hub name or folder of a causal or encoder-decoder model")
@@ -89,8 +94,8 @@ class Config:
     prompt_end_token: str | None = flag(None, "[P3] end each plain prompt with this token")
 
     # 1. Sampling
-    num_updates: int = flag(80, "rollouts in the run")
-    batch_size: int = flag(16, "B, the responses in a rollout, over all processes")
+    num_updates: int = flag(36, "rollouts in the run")
+    batch_size: int = flag(32, "B, the responses in a rollout, over all processes")
     response_length: int = flag(16, "[G4] T, the most tokens in a response")
     temperature: float = flag(0.7, "[G4] below 1, likely tokens get likelier")
     stop_token: str = flag(PRESET, "[P5] `eos`, `none`, or text that is exactly one token")
@@ -111,7 +116,7 @@ class Config:
     reward_label: str = flag("positive", "the label to reward, of a classifier that has several")
     score_bare_prompt: bool = flag(PRESET, "[G1] rewards see the prompt without its prefix and suffix")
     score_past_stop: bool = flag(False, "[P5] rewards see the tokens after the stop too")
-    missing_stop: Literal["replace", "subtract", "ignore"] = flag(PRESET, "[P5] how the penalty meets the score")
+    missing_stop: Literal["replace", "subtract", "ignore"] = flag(PRESET, "[P5] score = -penalty, or -= it")
     missing_stop_penalty: float = flag(1.0, "[P5] the cost of a response that never stops")
     normalize_scores: bool = flag(PRESET, "[R3] scale scores so that the reference's have mean 0, deviation 1")
     normalize_samples: int = flag(128, "[R3] responses sampled to fix that scale")
@@ -124,7 +129,9 @@ class Config:
     score_slot: Literal["last_token", "after_stop"] = flag(PRESET, "[N+12] where in the response the score is paid")
 
     # 4. Advantages
-    critic: Literal["shared", "policy", "reward_model"] = flag(PRESET, "[P2, N+22] a head, or a copy of either")
+    critic: Literal["shared", "policy", "reward_model"] = flag(
+        PRESET, "[P2, N+22] a head on the policy itself, or a separate copy of the policy or of the reward model"
+    )
     zero_value_head: bool = flag(True, "[P2] a new value head starts at zero, not at random")
     gamma: float = flag(1.0, "[P6] the discount per token")
     lam: float = flag(0.95, "[P6] GAE's lambda: 0 trusts the critic, 1 the sampled rewards")
@@ -134,8 +141,8 @@ class Config:
     whiten_ddof: Literal[0, 1] = flag(PRESET, "[P9] the variance divides by n minus this")
 
     # 5. Optimisation
-    num_epochs: int = flag(2, "[P7] passes over a rollout")
-    num_mini_batches: int = flag(1, "[P7] optimiser steps in a pass")
+    num_epochs: int = flag(1, "[P7] passes over a rollout")
+    num_mini_batches: int = flag(2, "[P7] optimiser steps in a pass")
     cliprange: float = flag(0.2, "[P10] how far a probability ratio may usefully move; inf for no limit")
     cliprange_value: float = flag(0.2, "[P10] the same for a value")
     vf_coef: float = flag(0.1, "[P10] the weight of the critic's loss")
@@ -228,6 +235,7 @@ class Example:
     reward_ids: list[int]  # what a reward model with the policy's tokenizer reads
     columns: dict[str, Any]  # the rest of its row of data, for reward functions
     replayed_ids: list[int] | None = None  # a recorded response, under --replay
+    templated: bool = False  # whether plain text went to the policy as a chat
 
 
 @dataclass
@@ -256,19 +264,25 @@ class Rollout(SimpleNamespace):
     """A table with a row per response. Each stage adds columns.
 
     It is small, so it stays on the CPU and every process holds all of it. Only the calls to models are
-    shared out, which leaves the maths in this file the same for one device or many.
+    shared out, which leaves the maths in this file the same for one device or many. `map_rows(f, rollout, n)`
+    does that sharing: read it as `f(rollout)` without gradient, n rows at a time.
     """
 
     examples: list[Example]  # [B]
     prompt_ids: Tensor  # [B, P]
     prompt_mask: Tensor  # [B, P] true at real tokens
+    uniform: Tensor  # [B, T] the random numbers that pick the tokens
     response_ids: Tensor  # [B, T]
     sampled: Tensor  # [B] how many tokens were sampled
     lengths: Tensor  # [B] how many there are through the stop token
     stopped: Tensor  # [B] whether there was a stop token
     mask: Tensor  # [B, T] the tokens that are trained
     logprobs: Tensor  # [B, T] of each token, under the policy that sampled it
+    value_mask: Tensor  # [B, T] the slots, meaning positions, where the critic is trained
+    slots: Tensor  # [B] the slot in which the score is paid
+    raw_scores: Tensor  # [B, rewards] each reward's own output
     scores: Tensor  # [B]
+    kl: Tensor  # [B, T]
     rewards: Tensor  # [B, T]
     values: Tensor  # [B, T] the critic's predictions, before this update
     advantages: Tensor  # [B, T]
@@ -296,7 +310,7 @@ def train(cfg: Config, reward_funcs: Sequence[Any] | None = None, dataset: Any =
         rollout = sample(run, next_prompts(run, cfg.batch_size), update)  # 1
         rollout = score(run, rollout)  # 2
         rollout = assign_rewards(run, rollout)  # 3
-        rollout = estimate_advantages(cfg, rollout)  # 4
+        rollout = estimate_advantages(cfg, rollout)  # 4, done again in step 5 if each minibatch is whitened alone
         metrics = optimize(run, rollout, update)  # 5
 
         metrics |= rollout_metrics(run, rollout)
@@ -336,8 +350,8 @@ def next_prompts(run: Run, count: int) -> list[Example]:
 def sample(run: Run, examples: list[Example], key: object) -> Rollout:
     """Sample one response to each prompt. The same `key`, such as the update's number, gives the same luck."""
     cfg = run.cfg
-    # [G2] Prompts are padded to one width. The original gave padding an id of its own and looked for that
-    # id later. Many tokenizers pad with EOS, and then such a search hides the real EOS from the loss.
+    # [G2] Prompts are padded to one width. OpenAI gave padding an id of its own, and found it by that id.
+    # Code that does the same but pads with EOS, the end-of-text token, hides the real EOS from the loss.
     # Our masks come from lengths, so the padding's id means nothing. Padding goes on the left, to keep
     # the prompt next to its response. An encoder reads the prompt alone, and expects it on the right.
     left = not run.policy.config.is_encoder_decoder
@@ -350,11 +364,13 @@ def sample(run: Run, examples: list[Example], key: object) -> Rollout:
         return rollout.with_columns(logprobs=logprobs_under(run, run.policy, rollout))
 
     # [G6] Processes that share a seed make the same draws, and explore less than their number suggests.
-    # The original gave each process a seed. We draw a number for every row and position up front, so rows
-    # differ from each other, and a row's luck is the same wherever it is sampled and whenever others stop.
+    # OpenAI gave each process a seed. We draw a number for every row and position up front, so there is
+    # nothing to switch off: a row has its own luck, the same in any process and whenever the others stop.
     uniform = 1 - random_for(cfg.seed, "sample", key).random((len(examples), cfg.response_length), np.float32)
     rollout = rollout.with_columns(uniform=torch.from_numpy(uniform))
-    return add_masks(run, map_rows(partial(generate, run), rollout, cfg.sample_batch_size))
+    rollout = add_masks(run, map_rows(partial(generate, run), rollout, cfg.sample_batch_size))
+    # In bfloat16 the sampler rounds unlike a whole pass does, by enough to look like a change of policy.
+    return rollout.with_columns(logprobs=logprobs_under(run, run.policy, rollout)) if cfg.bf16 else rollout
 
 
 def generate(run: Run, batch: Rollout) -> Rollout:
@@ -374,7 +390,7 @@ def generate(run: Run, batch: Rollout) -> Rollout:
         ids[rows, t], sampled[rows] = tokens[:, 0].cpu(), t + 1
         logprobs[rows, t] = log_softmax(cfg, logits).gather(1, tokens)[:, 0].cpu()
 
-        # The 2019 code always samples T tokens: to it, EOS is a token like any other. If the tokens after
+        # OpenAI's code always samples T tokens: to it, EOS is a token like any other. If the tokens after
         # the stop are masked anyway, a finished row can leave the batch, and only the time changes.
         keep = torch.arange(len(rows))
         if not cfg.generate_past_stop:
@@ -431,8 +447,8 @@ def add_masks(run: Run, rollout: Rollout) -> Rollout:
 
 def model_inputs(run: Run, model: Any, batch: Rollout, width: int) -> dict[str, Any]:
     """Arrange a batch so that the model's last `width` outputs belong to the first `width` response tokens."""
-    # [P2] The one-token shift. The output at a position predicts the next token, so the logits and the
-    # value for y[t] both come from the position before it, and the last token is never fed in:
+    # [P2] The one-token shift. The output at a position predicts the next token, so all that we read
+    # about y[t] comes from the position before it, and the last token is never fed in:
     #
     #     input     x0  x1  x2  y0  y1
     #     predicts          y0  y1  y2
@@ -448,8 +464,9 @@ def model_inputs(run: Run, model: Any, batch: Rollout, width: int) -> dict[str, 
         mask = torch.cat([batch.prompt_mask[:, used], torch.ones_like(fed)], 1)
         # [G3] A token's position is the number of real tokens before it: [pad, pad, a, b] -> [0, 0, 0, 1].
         # Told nothing, a model counts the padding too, and GPT-2 reads the prompt as if from mid-page.
-        positions = mask.cumsum(1) - mask if run.cfg.position_ids else torch.ones_like(ids).cumsum(1) - 1 + sum(~used)
-        inputs = {"position_ids": positions}
+        inputs = {"position_ids": mask.cumsum(1) - mask}
+        if not run.cfg.position_ids:  # The mistake: number the columns, those that we cut included.
+            inputs = {"position_ids": (~used).sum() + torch.arange(ids.shape[1]).expand_as(ids)}
     inputs |= {"input_ids": ids, "attention_mask": mask}
     return {name: tensor.to(model.device) for name, tensor in inputs.items()} | {"use_cache": False}
 
@@ -481,7 +498,9 @@ def log_softmax(cfg: Config, logits: Tensor) -> Tensor:
 
 
 def policy_forward(run: Run, model: Any, batch: Rollout) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the log-probabilities of the trained tokens [B, T] and of all tokens [N, V], and the hidden states."""
+    """Return the log-probabilities of the trained tokens [B, T] and of the vocabulary [N, V], and hidden states."""
+    # [P4] The model is in eval mode even while it trains, which turns off dropout and leaves gradients on.
+    # Dropout would make two passes over the same tokens disagree, and PPO would take that for learning.
     width = longest(batch.value_mask)
     logits, hidden, _ = predict(model, model_inputs(run, model, batch, width), batch.mask[:, :width])
     vocabulary = log_softmax(run.cfg, logits)
@@ -494,11 +513,14 @@ def critic_forward(run: Run, batch: Rollout, hidden: Tensor | None = None) -> Te
     # [G1] The critic reads prompt and response together, and a linear head gives one number a position.
     width = longest(batch.value_mask)
     if run.critic is not None:
-        # [N+22] A separate critic doubles the memory, but its loss cannot disturb the policy.
+        # [N+22] A separate critic doubles the memory, but its loss cannot disturb the policy. It starts as
+        # a copy of the reward model if it can, since that already knows what a good response looks like.
         hidden = run.critic(**model_inputs(run, run.critic, batch, width)).last_hidden_state[:, -width:]
     elif hidden is None:
-        # [P2] In 2019 the head sits on the policy's own hidden states, and its loss trains them too.
-        hidden = policy_forward(run, run.policy, batch.with_columns(mask=torch.zeros_like(batch.mask)))[2]
+        # [P2] In 2019 the head sits on the policy's own hidden states, and its loss trains them too. It
+        # starts at zero: a random head invents values, and the first updates would chase that noise.
+        no_logits = torch.zeros_like(batch.mask)
+        hidden = policy_forward(run, run.policy, batch.with_columns(mask=no_logits))[2]
     return unflatten(run.value_head(hidden[batch.value_mask[:, :width]].float()), batch.value_mask)
 
 
@@ -514,6 +536,7 @@ def score(run: Run, rollout: Rollout) -> Rollout:
     """Give each response one number. NaN means that no reward had an opinion."""
     cfg = run.cfg
     # [P5] People judged whole sentences, so the reward model is shown the text through the stop token.
+    # [G1, R1] It reads the prompt too, and gives its verdict at the last token. Several rewards are added up.
     rollout = call_rewards(run, rollout, rollout.sampled if cfg.score_past_stop else rollout.lengths)
     scores = run.score_gain * rollout.scores + run.score_bias
 
@@ -549,7 +572,7 @@ def assign_rewards(run: Run, rollout: Rollout) -> Rollout:
     # [P8] A reward model is only trustworthy near the text that it was trained on. Left alone, the policy
     # finds gibberish that scores well, so every token pays for straying from the reference:
     #
-    #     reward[t] = -kl_coef * kl[t]      and the score is added in its slot
+    #     reward[t] = -kl_coef * (log pi(y[t]) - log pi_ref(y[t]))      and the score is added in its slot
     #
     # This is done once a rollout. The rewards are constants in the epochs that follow, not part of the loss.
     log_ratio = rollout.logprobs - logprobs_under(run, run.reference, rollout)
@@ -582,7 +605,7 @@ def adapt_kl_coef(cfg: Config, kl_coef: float, kl: float) -> float:
 def estimate_advantages(cfg: Config, rollout: Rollout) -> Rollout:
     """Add each token's advantage, which trains the policy, and its return, which trains the critic."""
     # [P9, N+24] Whitened rewards keep the critic's targets at one scale as the policy improves. Their mean
-    # is put back: it is the difference between being paid and being charged for every further token.
+    # is put back, or else the critic would aim at a target that shifts with every batch.
     rewards = rollout.rewards
     if cfg.whiten_rewards:
         rewards = whiten(rewards, rollout.value_mask, cfg.whiten_ddof, keep_mean=True)
@@ -620,6 +643,20 @@ def optimize(run: Run, rollout: Rollout, update: int) -> dict[str, float]:
     return average(steps)
 
 
+def accumulate_gradients(run: Run, minibatch: Rollout, rows: Tensor) -> dict[str, float]:
+    """Add up the gradients and statistics of some `rows` of a minibatch, over micro-batches and processes."""
+    mine = []
+    for batch in my_share(minibatch[rows], run.cfg.micro_batch_size):
+        loss, stats = compute_loss(run, batch, minibatch)
+        loss.backward()
+        mine.append({name: value.item() for name, value in stats.items()})
+    if world_size() > 1:
+        for weight in run.optimizer.param_groups[0]["params"]:
+            dist.all_reduce(weight.grad)  # a sum, since each loss is already a share of the whole
+    shares = concatenate(gather(mine))
+    return {name: mean * len(shares) for name, mean in average(shares).items()}
+
+
 def compute_loss(run: Run, batch: Rollout, minibatch: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
     """Return a micro-batch's share of its minibatch's loss and statistics."""
     cfg, mask, value_mask = run.cfg, batch.mask, batch.value_mask
@@ -654,10 +691,10 @@ def compute_loss(run: Run, batch: Rollout, minibatch: Rollout) -> tuple[Tensor, 
 def optimizer_step(run: Run, update: int) -> dict[str, float]:
     """Take one Adam step on the gradients that have been added up."""
     cfg, group = run.cfg, run.optimizer.param_groups[0]
-    # [G5] The rate falls in a straight line, once an update, with no warm-up. The last one is small, not 0.
-    group["lr"] = cfg.learning_rate * (1 - (update - 1) / cfg.num_updates if cfg.anneal_lr else 1)
+    group["lr"] = learning_rate_at(cfg, update)
 
-    # [Adam] The two libraries add epsilon at different points of step t, where c = sqrt(1 - beta2^t):
+    # [Adam] m_hat and v_hat are running means of the gradient and of its square. The two libraries add
+    # epsilon at different points. At step t, with c = sqrt(1 - beta2^t), a weight moves by:
     #
     #     PyTorch      lr * m_hat / (sqrt(v_hat) + eps)
     #     TensorFlow   lr * m_hat / (sqrt(v_hat) + eps / c)
@@ -669,6 +706,28 @@ def optimizer_step(run: Run, update: int) -> dict[str, float]:
         t = 1 + int(run.optimizer.state[group["params"][0]].get("step", 0))
         group["eps"] = cfg.adam_eps / math.sqrt(1 - group["betas"][1] ** t)
     return {"optim/grad_norm": step_if_finite(run), "optim/learning_rate": group["lr"]}
+
+
+def step_if_finite(run: Run) -> float:
+    """Clip the gradient if asked, step, and return its norm. One step on inf or NaN would ruin every weight."""
+    weights = run.optimizer.param_groups[0]["params"]
+    norm = nn.utils.get_total_norm([weight.grad for weight in weights])
+    if norm.isfinite():
+        if 0 < run.cfg.max_grad_norm < norm:
+            nn.utils.clip_grads_with_norm_(weights, run.cfg.max_grad_norm, norm)
+        run.optimizer.step()
+    else:
+        say("Warning: the gradient is not finite, so this step is skipped. If it recurs, lower --learning_rate.")
+    run.optimizer.zero_grad(set_to_none=False)
+    return float(norm)
+
+
+def learning_rate_at(cfg: Config, update: int) -> float:
+    if not cfg.anneal_lr:
+        return cfg.learning_rate
+    # [G5] The rate falls in a straight line, once an update, with no warm-up. The last one is small, not 0.
+    require(1 <= update <= cfg.num_updates, f"Update {update} is outside the schedule. Raise num_updates.")
+    return cfg.learning_rate * (1 - (update - 1) / cfg.num_updates)
 
 
 def rollout_metrics(run: Run, rollout: Rollout) -> dict[str, float]:
@@ -720,7 +779,9 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
 
 def policy_loss(log_ratio: Tensor, advantages: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
     """Return PPO's loss for each token [N], and whether it was clipped."""
-    # [P10] ratio = pi(y) / pi_old(y) says how much likelier a token has become since it was sampled.
+    # [P10] ratio = pi(y) / pi_old(y) says how much likelier a token has become since it was sampled. At
+    # first it is 1, and the gradient of -A * ratio is -A * grad log pi(y): the gradient of ordinary
+    # next-token training on the sample, weighted by the advantage A. PPO adds a limit:
     #
     #     loss = max(-A * ratio, -A * clip(ratio, 1 - cliprange, 1 + cliprange))
     #
@@ -804,13 +865,13 @@ def setup(cfg: Config, reward_funcs: Sequence[Any] | None = None, dataset: Any =
     rewards = {name: load_reward(cfg, reward, tokenizer, device) for name, reward in rewards.items()}
     critic, value_head, copied = load_critic(cfg, policy, rewards)
 
-    # [P4] Dropout makes two passes over the same tokens disagree, so the ratio is not 1 before any step and
-    # the KL is noise. Models stay in eval mode, which turns off dropout and leaves gradients on.
-    trained = nn.ModuleList([policy, value_head, critic]).train(cfg.dropout)
+    trained = nn.ModuleList([policy, value_head, critic]).train(cfg.dropout)  # [P4]
     reference = load_policy(cfg, device).requires_grad_(False)
     models = (policy, reference, critic, value_head, make_optimizer(cfg, trained))
     run = Run(cfg, tokenizer, *models, rewards, stop_ids, train_set, eval_set, cfg.kl_coef)
 
+    if cfg.normalize_scores and cfg.replay:
+        say("Warning: the scores' scale is fitted to the first replayed rows, so it is not that of the recorded run.")
     if cfg.normalize_scores:
         run.score_gain, run.score_bias = fit_score_scale(run)
     if copied:  # A copy of the reward model should predict scores as `score` gives them.
@@ -922,32 +983,49 @@ def load_model(auto_class: Any, name: str, device: torch.device, new_head: bool 
     for path, module in list(model.named_modules()):
         if isinstance(module, transformers.activations.NewGELUActivation):
             model.set_submodule(path, nn.GELU(approximate="tanh"))
-    # Loaded weights are views into the file, at any byte offset. Copies are aligned, and multiply faster.
+    # A loaded weight may be a view into the file, at any byte offset. A copy is aligned, as fast kernels expect.
     for weight in model.to(device).parameters():
-        weight.data = weight.data.clone()
+        if weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
     return model.eval()
 
 
 def load_policy(cfg: Config, device: torch.device) -> Any:
     seq2seq = load(transformers.AutoConfig, cfg.model).is_encoder_decoder
     auto_class = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-    model = save_memory(cfg, load_model(auto_class, cfg.model, device))
-    if torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available() and not cfg.bf16:
-        model.get_output_embeddings().forward = partial(wide_linear, model.get_output_embeddings())
-    return model
+    return save_memory(cfg, load_model(auto_class, cfg.model, device))
 
 
-def wide_linear(layer: nn.Linear, hidden: Tensor) -> Tensor:
-    # A few rows times a whole vocabulary is an awkward shape for MKL, PyTorch's usual matrix library on x86.
-    # Its other one, oneDNN, can be twice as fast at it, but is slower on the way back.
-    if torch.is_grad_enabled() or not hidden.is_cpu or hidden.dtype != torch.float32 or not hidden.numel():
-        return nn.functional.linear(hidden, layer.weight, layer.bias)
-    return nn.functional.linear(hidden.to_mkldnn(), layer.weight, layer.bias).to_dense()
+class LeanLinear(torch.autograd.Function):
+    """A linear layer that adds its weight's gradient straight into `.grad`. Use `backward`, not `autograd.grad`."""
+
+    # Autograd makes a new gradient for each use of a weight, and holds it until the last use is done. For a
+    # tied output layer, or a prompt read apart from its responses, that is most of another copy of the model.
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.weight, ctx.has_bias = weight, bias is not None
+        # A few rows times a whole vocabulary is an awkward shape for MKL, PyTorch's usual matrix library on
+        # x86. Its other one, oneDNN, can be twice as fast at it.
+        if len(weight) > 30_000 and inputs.numel() and inputs.is_cpu and torch.backends.mkl.is_available():
+            return nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
+        return nn.functional.linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, rows = ctx.weight, grad.flatten(0, -2)
+        if weight.requires_grad:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            weight.grad.addmm_(rows.T, ctx.saved_tensors[0].flatten(0, -2))
+        return grad @ weight, None, rows.sum(0) if ctx.has_bias else None
 
 
 def save_memory(cfg: Config, model: Any) -> Any:
-    """Apply --bf16 and --activation_checkpointing. The library's own checkpointing needs dropout to be on."""
+    """Apply `LeanLinear`, --bf16 and --activation_checkpointing. The library's checkpointing needs dropout on."""
     for module in model.modules():
+        if type(module) is nn.Linear and not cfg.bf16:
+            module.forward = partial(lambda layer, inputs: LeanLinear.apply(inputs, layer.weight, layer.bias), module)
         if cfg.activation_checkpointing and isinstance(module, transformers.GradientCheckpointingLayer):
             module.forward = partial(checkpoint, module.forward, use_reentrant=False)
         if cfg.bf16 and isinstance(module, transformers.PreTrainedModel):
@@ -957,8 +1035,7 @@ def save_memory(cfg: Config, model: Any) -> Any:
 
 def load_critic(cfg: Config, policy: Any, rewards: dict[str, Any]) -> tuple[Any, nn.Linear, bool]:
     """Return the critic's transformer, if it has its own, its head, and whether they copy the reward model."""
-    # [N+22] The reward model already knows what a good response looks like, so it makes a better first critic
-    # than the policy does. To be copied it must be the only reward, and read the policy's ids left to right.
+    # [N+22] To be copied, a reward model must be the only reward, and read the policy's ids left to right.
     reward, *others = rewards.values()
     copyable = not others and isinstance(reward, RewardModel) and reward.reads_ids and reward.label is None
     copied = cfg.critic == "reward_model" and copyable and hasattr(reward.model, "score")
@@ -970,21 +1047,27 @@ def load_critic(cfg: Config, policy: Any, rewards: dict[str, Any]) -> tuple[Any,
     if cfg.critic != "shared":
         source = reward.model.name_or_path if copied else cfg.model
         critic = save_memory(cfg, load_model(transformers.AutoModel, source, policy.device))
-    torch.manual_seed(cfg.seed)
+    torch.manual_seed(cfg.seed)  # Every process must draw the same head.
     head = nn.Linear((reward.model.score if copied else policy.get_output_embeddings()).in_features, 1)
     if copied:
         head.weight.data.copy_(reward.model.score.weight)
         head.bias.requires_grad_(False).fill_(reward.offset)  # [N+15] a stored constant, not a weight
-    elif cfg.zero_value_head:
-        # [P2] A random head invents values, and the first updates would chase advantages that are its noise.
+    elif cfg.zero_value_head:  # [P2]
         nn.init.zeros_(head.weight)
         nn.init.zeros_(head.bias)
     return critic, head.to(policy.device), copied
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
-    # The fused form updates each weight in one pass over memory, where the plain form makes several.
+    # Gradients are allocated once, so every weight has one even in a process that was given no rows.
     weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in weights:
+        weight.grad = torch.zeros_like(weight)
+    # A batch uses few rows of an embedding table. A sparse gradient adds just those, not a table of zeros.
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.sparse = module.weight.is_cpu
+    # The fused form updates each weight in one pass over memory, where the plain form makes several.
     return torch.optim.AdamW(weights, cfg.learning_rate, eps=cfg.adam_eps, weight_decay=cfg.weight_decay, fused=True)
 
 
@@ -1064,6 +1147,7 @@ def import_reward(spec: str) -> Any:
     except Exception as error:
         remedy = "Give --reward_funcs as module.function, file.py:function or a model's folder."
         raise InputError(f"Cannot import the reward {spec}: {error}. {remedy}") from error
+    require(not spec.startswith("rewards.get_"), f"{name} makes a reward. Call it in a file of yours, and name that.")
     require(callable(function), f"{source} has no function {name!r}. Write module.function or file.py:function.")
     return function
 
@@ -1098,13 +1182,13 @@ def reward_model_scores(reward: RewardModel, tokenizer: Any, examples: list[Exam
     for example, response in zip(examples, ids, strict=True):
         if reward.reads_ids:
             rows.append((example.reward_ids + response)[-limit:])
-        elif isinstance(example.prompt, str):  # Decoded together, the two keep the space between them.
+        elif isinstance(example.prompt, str) and not example.templated:  # Decoded together, to keep the space.
             text = tokenizer.decode(example.reward_ids + response, skip_special_tokens=True)
             rows.append(reward.tokenizer.encode(text, truncation=True, max_length=limit) or [0])
         else:
             reply = {"role": "assistant", "content": tokenizer.decode(response, skip_special_tokens=True)}
-            rows.append(encode_conversation(reward.tokenizer, [*example.prompt, reply], limit))
-    if not reward.reads_ids and getattr(reward.model.config, "score_at_eos", False):  # as rewards.py trained it
+            rows.append(encode_conversation(reward.tokenizer, [*as_chat(example.prompt), reply], limit))
+    if getattr(reward.model.config, "score_at_eos", False):  # rewards.py trained it there and nowhere else.
         eos = reward.tokenizer.eos_token_id
         rows = [(row[:-1] if row[-2:-1] == [eos] else row + [eos] * (row[-1] != eos))[-limit:] for row in rows]
     logits = classify(reward.model, rows)
@@ -1268,12 +1352,13 @@ def depth(value: Any) -> int:
 def read_table(path: Path, text: str, wanted: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield the rows of a CSV or TSV file. Every cell stays text."""
     # The header is the widest line near the top that names a wanted column. That also finds the separator,
-    # and passes over a title. NUL stands for no separator: with one column, a comma is part of the text.
+    # and passes over a title. \x1f stands for no separator: with one column, a comma is part of the text.
     csv.field_size_limit(MAX_RECORD_SIZE)
     top, names = text[:100_000].split("\n")[:30], set(map(column_name, wanted))
     split = [(n, sep, next(csv.reader([line], delimiter=sep))) for n, line in enumerate(top) for sep in "\x1f,;\t|"]
     headers = [(n, sep, cells) for n, sep, cells in split if names & set(map(column_name, cells))]
-    require(headers, f"{path}, line 1: no column {wanted[0]!r} in {top[0]!r:.200}. Name it, or set --prompt_column.")
+    hint = ", or name another with --prompt_column" if len(wanted) == 1 else ""
+    require(headers, f"{path}, line 1: no column {wanted[0]!r} in {top[0]!r:.200}. Add it to the header{hint}.")
     skipped, separator, cells = max(headers, key=lambda header: len(header[2]))
     header = list(map(column_name, cells))
     named = list(filter(None, header))
@@ -1303,6 +1388,10 @@ def take_column(row: dict[str, Any], name: str, where: str, flag_name: str) -> A
         if column_name(key) == column_name(name):
             return row.pop(key)
     raise InputError(f"{where}: no column {name!r} among {list(row)}. Name one with --{flag_name}.")
+
+
+def as_chat(prompt: Any) -> list[dict[str, str]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def is_chat(value: Any) -> bool:
@@ -1343,7 +1432,7 @@ def encode_chat(cfg: Config, tokenizer: Any, prompt: Any) -> list[int]:
     """Apply the chat template, which writes its own BOS. A cut would break it, so a long chat gives no ids."""
     require(tokenizer.chat_template, f"{cfg.model} has no chat template. Use plain prompts or an instruct model.")
     if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": cfg.prompt_prefix + prompt + cfg.prompt_suffix}]
+        prompt = as_chat(cfg.prompt_prefix + prompt + cfg.prompt_suffix)
     ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
     return ids if len(ids) <= cfg.max_prompt_length else []
 
@@ -1376,7 +1465,7 @@ def load_prompts(cfg: Config, dataset: Any, rewards: dict[str, Any]) -> tuple[An
     for prompt, columns in rows:
         prompt, prompt_ids, reward_ids, was_cut = encode(prompt) if prompt else (prompt, [], [], False)
         if prompt_ids:
-            examples.append(Example(prompt, prompt_ids, reward_ids, columns))
+            examples.append(Example(prompt, prompt_ids, reward_ids, columns, templated=cfg.chat_template))
             cut += was_cut
     limit = f"--max_prompt_length {cfg.max_prompt_length}"
     require(examples, f"Every prompt is empty, lacks a marker, or is too long for {limit}. Raise that or mend them.")
@@ -1420,7 +1509,8 @@ def read_replay(cfg: Config, tokenizer: Any) -> list[Example]:
             require(valid, f"{where}: {key} must be a list of this model's token ids. Give a run's samples.jsonl.")
         require(len(row["response_ids"]) <= cfg.response_length, f"{where}: too long. Raise --response_length.")
         prompt, ids = row.get("prompt") or tokenizer.decode(row["prompt_ids"]), row["prompt_ids"]
-        examples.append(Example(prompt, ids, row.get("reward_ids", ids), row.get("columns", {}), row["response_ids"]))
+        reward_ids, columns = row.get("reward_ids", ids), row.get("columns", {})
+        examples.append(Example(prompt, ids, reward_ids, columns, row["response_ids"], cfg.chat_template))
     needed, remedy = cfg.num_updates * cfg.batch_size, "Lower --num_updates or --batch_size."
     require(len(examples) >= needed, f"{cfg.replay} has {len(examples)} rows, and {needed} are needed. {remedy}")
     return examples
@@ -1450,6 +1540,7 @@ def pick_device(name: str) -> torch.device:
 def start_processes(cfg: Config) -> torch.device:
     """Find this process's device and, under torchrun, join the others."""
     device = pick_device(cfg.device)
+    start_update(cfg, 0)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if device.type == "cpu":
@@ -1493,36 +1584,6 @@ def concatenate(parts: list[Any]) -> Any:
 def map_rows(function: Callable[[Rollout], Any], rollout: Rollout, size: int) -> Any:
     """Compute `function(rollout)` without gradient, `size` rows at a time, shared among the processes."""
     return concatenate(concatenate(gather([function(batch) for batch in my_share(rollout, size)])))
-
-
-def accumulate_gradients(run: Run, minibatch: Rollout, rows: Tensor) -> dict[str, float]:
-    """Add up the gradients and statistics of some `rows` of a minibatch, over micro-batches and processes."""
-    mine = []
-    for batch in my_share(minibatch[rows], run.cfg.micro_batch_size):
-        loss, stats = compute_loss(run, batch, minibatch)
-        loss.backward()
-        mine.append({name: value.item() for name, value in stats.items()})
-    for weight in run.optimizer.param_groups[0]["params"]:
-        if weight.grad is None:  # A process with no rows still takes part, and Adam's momentum still acts.
-            weight.grad = torch.zeros_like(weight)
-        if world_size() > 1:
-            dist.all_reduce(weight.grad)  # a sum, since each loss is already a share of the whole
-    shares = concatenate(gather(mine))
-    return {name: mean * len(shares) for name, mean in average(shares).items()}
-
-
-def step_if_finite(run: Run) -> float:
-    """Clip the gradient if asked, step, and return its norm. One step on inf or NaN would ruin every weight."""
-    weights = run.optimizer.param_groups[0]["params"]
-    norm = nn.utils.get_total_norm([weight.grad for weight in weights])
-    if norm.isfinite():
-        if 0 < run.cfg.max_grad_norm < norm:
-            nn.utils.clip_grads_with_norm_(weights, run.cfg.max_grad_norm, norm)
-        run.optimizer.step()
-    else:
-        say("Warning: the gradient is not finite, so this step is skipped. If it recurs, lower --learning_rate.")
-    run.optimizer.zero_grad()
-    return float(norm)
 
 
 def start_update(cfg: Config, update: int) -> float:
@@ -1653,6 +1714,7 @@ def close_log(run: Run, log: Log) -> None:
     """Save the policy, and show what training changed."""
     if rank() > 0:
         return
+    require(any(run.optimizer.state.values()), "No step was taken, so no model is saved. See the warnings above.")
     if not (log.folder / "model").exists():
         write_then_rename(log.folder / "model", partial(save_model, run.policy, run.tokenizer))
     for name, tracker in log.trackers.items():

@@ -8,6 +8,8 @@ Part 1 is ready-made reward functions, under TRL's names. Import them, or name t
 
     python grpo.py --reward_funcs rewards.accuracy_reward rewards.think_format_reward
 
+Those that begin with `get_` take settings and return a reward function, so they are for importing.
+
 Part 2 is for qualities that no rule can check. People cannot put a steady number on a text, but they can
 say which of a few texts is best. A reward model learns the numbers that would explain those choices:
 
@@ -26,6 +28,7 @@ Tags such as [R3] follow "The N Implementation Details of RLHF with PPO" (Huang,
 """
 
 import argparse
+import copy
 import csv
 import ctypes
 import io
@@ -173,7 +176,8 @@ def _grade(text: str, solution: Any) -> float | None:
     solution = "" if solution is None else str(solution)
     marked = _marked_answer(solution)
     expected = _plain_number(marked or solution)
-    if expected is None and marked is None and re.search(r"(?<![\\\w])[^\W\d]{2,}\s|A:", solution):  # in words
+    in_words = re.search(r"[^\W\d]{2,}\s|A:", solution) and not re.search(r"[\\^]", _tidy(solution))
+    if expected is None and marked is None and in_words:
         expected = _last_number(solution)
     if expected is None:
         symbolic = re.search(r"[\d\\^+=]", marked or solution)
@@ -195,23 +199,26 @@ def _marked_answer(text: str) -> str | None:
             if level == 0:
                 return inside[:i]
     # "#### 2. Add the rest" is a Markdown heading, not an answer.
-    numbers = re.findall(rf"\#{{4}} :? \s* ((?=({_NUMBER}))\2) (?!\.[ ]+[A-Z][^\n.]*\n)", _tidy(text), re.VERBOSE)
-    return numbers[-1][0] if numbers else None
+    found = re.findall(rf"\#{{4}} :? \s* ({_NUMBER}) ([.):][ ]+[a-zA-Z][^\n.]*\n)?", _tidy(text), re.VERBOSE)
+    return next((number for number, heading in reversed(found) if not heading), None)
 
 
 def _tidy(text: str) -> str:
     """Remove the typography from round numbers: Markdown, currency, and LaTeX's spacing and fractions."""
     text = text.replace("\u2212", "-").replace("\u2013", "-").replace("{,}", ",")
     text = re.sub(r"(?<=\d)(\\,|[\u00a0\u2009\u202f])(?=\d{3})", ",", text)
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
+    text = re.sub(r"\\[dt]?frac(?:\{(-?\d+)\}\{(\d+)\}|(\d)(\d))", r"\1\3/\2\4", text)
     return re.sub(r"\\?[$€£%]|\\[!,;() ]|\^\{?\\circ\}?|°|`|(?<![\d*])\*+|(?<!\*)\*+(?![\d*])", "", text)
 
 
 def _plain_number(text: str) -> Fraction | None:
     r"""Read text that is one number and perhaps a unit, such as "x = 18 \text{ eggs}"."""
-    text = re.sub(r"\\(?:text|mathrm|mathbf|textbf)\{([^{}]*)\}", r" \1", _tidy(text)).strip()
-    match = re.fullmatch(rf"(?:[a-zA-Z]\s*=\s*)? ({_NUMBER}) (?:\s+[a-zA-Z]+)* \.?", text, re.VERBOSE)
-    return _last_number(match[1]) if match else None
+    text = re.sub(r"\\(?:text|mathrm|mathbf|textbf)\{([^{}a-zA-Z]*)\}", r"\1", _tidy(text)).strip()  # styled digits
+    unit = r"\s*\\(?:text|mathrm)\{[^{}]*\}(?:\^\d)? | \s+(?:a|[a-zA-Z/]{2,})"  # The x of "2 x" is no unit.
+    match = re.fullmatch(rf"(?:[^=,]+=\s*)? ({_NUMBER}) (?:{unit})* \.?", text, re.VERBOSE)
+    if not match or re.search(r"\b(pi|hundred|thousand|[mb]illion)\b", text):
+        return None
+    return _last_number(match[1])
 
 
 def _last_number(text: str) -> Fraction | None:
@@ -243,7 +250,7 @@ def _grade_symbols(answer: str | None, solution: str) -> float | None:
 
 def flag(default: Any, help: str) -> Any:
     """Declare a setting. Each is also a command-line flag."""
-    return field(default_factory=lambda: default, metadata={"help": help})
+    return field(default_factory=lambda: copy.copy(default), metadata={"help": help})
 
 
 PRESET = None  # As a default: the preset decides.
@@ -251,7 +258,7 @@ PRESET = None  # As a default: the preset decides.
 
 @dataclass
 class Config:
-    """Every setting of a run. Explicit values win over the preset."""
+    """Every setting of a run. Explicit values win over the preset, which fills in the rest on creation."""
 
     preset: Literal["openai2019", "tldr2024"] = flag("openai2019", "whose recipe to follow")
     model: str = flag("distilbert/distilgpt2", "the causal language model to start from, usually the policy")
@@ -440,7 +447,8 @@ def fit(run: Run) -> list[dict[str, float]]:
             share = torch.stack([preference_loss(scores, row.best) for scores, row in pairs]).sum() / len(batch)
             share.backward()
             loss += share.item()
-        require(math.isfinite(loss), f"The loss is {loss} at step {step}. Lower --learning_rate.")
+        norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        require(norm.isfinite(), f"The gradient is not finite at step {step}. Lower --learning_rate.")
 
         # [G5] The rate falls towards 0, so the last few batches cannot undo what all the others taught.
         group, done = optimizer.param_groups[0], (step - 1) / len(batches)
@@ -484,8 +492,12 @@ def sample(cfg: Config, policy: Any, tokenizer: Any, prompts: list[list[int]], l
     room = min(cfg.max_length, context_length(policy)) - length
     require(room > 0, f"A sample of {length} tokens leaves no room for its prompt. Lower --response_length.")
     generator = random_for(cfg.seed, "sample", len(prompts))
+
+    def with_prefix(ids: list[int]) -> list[int]:
+        return ids[:1] + prefix + ids[1:] if ids[:1] == [tokenizer.bos_token_id] else prefix + ids
+
     for chunk in tqdm(chunks(prompts, 64), desc="sampling", unit="batch"):
-        ids, real = pad([(prefix + prompt + suffix)[-room:] for prompt in chunk], left=True)
+        ids, real = pad([(with_prefix(prompt) + suffix)[-room:] for prompt in chunk], left=True)
         ids, mask, cache, tokens = ids.to(policy.device), real.long().to(policy.device), None, []
         for uniform in torch.from_numpy(1 - generator.random((length, len(chunk)), np.float32)):
             inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - mask)[:, -ids.shape[1] :], CACHE: cache}
@@ -677,9 +689,10 @@ def load_model(auto_class: Any, name: str, device: torch.device, new_head: bool 
     for path, module in list(model.named_modules()):
         if isinstance(module, transformers.activations.NewGELUActivation):
             model.set_submodule(path, nn.GELU(approximate="tanh"))
-    # Loaded weights are views into the file, at any byte offset. Copies are aligned, and multiply faster.
+    # A loaded weight may be a view into the file, at any byte offset. A copy is aligned, as fast kernels expect.
     for weight in model.to(device).parameters():
-        weight.data = weight.data.clone()
+        if weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
     return model.eval()
 
 
@@ -811,12 +824,13 @@ def depth(value: Any) -> int:
 def read_table(path: Path, text: str, wanted: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield the rows of a CSV or TSV file. Every cell stays text."""
     # The header is the widest line near the top that names a wanted column. That also finds the separator,
-    # and passes over a title. NUL stands for no separator: with one column, a comma is part of the text.
+    # and passes over a title. \x1f stands for no separator: with one column, a comma is part of the text.
     csv.field_size_limit(MAX_RECORD_SIZE)
     top, names = text[:100_000].split("\n")[:30], set(map(column_name, wanted))
     split = [(n, sep, next(csv.reader([line], delimiter=sep))) for n, line in enumerate(top) for sep in "\x1f,;\t|"]
     headers = [(n, sep, cells) for n, sep, cells in split if names & set(map(column_name, cells))]
-    require(headers, f"{path}, line 1: no column {wanted[0]!r} in {top[0]!r:.200}. Name it, or set --prompt_column.")
+    hint = ", or name another with --prompt_column" if len(wanted) == 1 else ""
+    require(headers, f"{path}, line 1: no column {wanted[0]!r} in {top[0]!r:.200}. Add it to the header{hint}.")
     skipped, separator, cells = max(headers, key=lambda header: len(header[2]))
     header = list(map(column_name, cells))
     named = list(filter(None, header))
@@ -840,12 +854,8 @@ def column_name(text: str) -> str:
     return "_".join(text.strip(' "\ufeff').lower().split())
 
 
-def take_column(row: dict[str, Any], name: str, where: str, flag_name: str) -> Any:
-    """Remove a column from a row and return its value. The name may differ in case and spaces."""
-    for key in [name] if name in row else row:
-        if column_name(key) == column_name(name):
-            return row.pop(key)
-    raise InputError(f"{where}: no column {name!r} among {list(row)}. Name one with --{flag_name}.")
+def as_chat(prompt: Any) -> list[dict[str, str]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def is_chat(value: Any) -> bool:
@@ -891,8 +901,7 @@ def encode_comparison(cfg: Config, tokenizer: Any, where: str, prompt: Any, text
         )
         if earlier:
             prompt = prompt + earlier if is_chat(prompt) and earlier[: len(prompt)] != prompt else earlier
-        prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        texts = [text[-1]["content"] for text in texts]
+        prompt, texts = as_chat(prompt), [text[-1]["content"] for text in texts]
     texts = [json.dumps(text) if isinstance(text, (int, float)) else text for text in texts]  # 42 or true, unquoted
     require(all(isinstance(text, str) for text in texts), f"{where}: each response must be text or chat messages.")
     usable = is_chat(prompt) or isinstance(prompt, str) and prompt.strip()

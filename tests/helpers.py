@@ -18,7 +18,11 @@ def toy_reward(completion_ids, **kwargs):
 def small(script, model, **overrides):
     """Settings for a run of a fraction of a second."""
     settings = dict(model=str(model), num_updates=2, batch_size=8, response_length=8, learning_rate=1e-3, device="cpu")
-    settings |= dict(normalize_samples=8) if script.__name__ == "ppo" else dict(num_generations=4)
+    settings |= (
+        dict(normalize_samples=8, num_epochs=2, num_mini_batches=1)
+        if script.__name__ == "ppo"
+        else dict(num_generations=4)
+    )
     return script.Config(**settings | overrides)
 
 

@@ -77,6 +77,7 @@ def test_dynamic_sampling_fills_the_batch_with_untied_groups(tiny):
 
 def test_a_hopeless_task_ends_and_is_explained(tiny, tmp_path, capsys):
     cfg = small(grpo, tiny(), preset="dapo", output_dir=str(tmp_path))
+    cfg.mask_truncated = False
     run = grpo.train(cfg, [lambda completions: [0] * len(completions)], PROMPTS)
     assert run.prompts_drawn == 2 * 3 * 2
     assert capsys.readouterr().out.count("Every group in a rollout was tied") == 1
@@ -86,5 +87,5 @@ def test_a_hopeless_task_ends_and_is_explained(tiny, tmp_path, capsys):
 def test_no_built_in_sum_appears_twice_even_reversed():
     rows = grpo.builtin_dataset()
     sums = [sorted(map(int, row["prompt"][0]["content"][8:-1].split(" + "))) for row in rows]
-    assert len(set(map(tuple, sums))) == len(rows) == 1275
+    assert len(set(map(tuple, sums))) == len(rows) == 465
     assert [str(sum(pair)) for pair in sums] == [row["solution"] for row in rows]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import EOS, PROMPTS, distance, draw_rollout, given, gradient, prepare, small, start, toy_reward, weights
+from helpers import EOS, PROMPTS, distance, draw_rollout, given, gradient, prepare, small, start, toy_reward
 
 import ppo
 
@@ -88,10 +88,19 @@ def test_a_row_with_no_score_teaches_nothing(script, tiny, capsys):
         assert "teach nothing" in capsys.readouterr().out
 
 
-def test_a_rollout_with_no_score_at_all_moves_no_weight(script, tiny, tmp_path):
-    cfg = small(script, tiny(), output_dir=str(tmp_path), weight_decay=0.1)
-    run = script.train(cfg, [lambda completions: [None] * len(completions)], PROMPTS)
-    assert torch.equal(weights(run.policy), weights(run.reference))
+def test_a_run_with_no_score_at_all_is_no_success(script, tiny, tmp_path):
+    with pytest.raises(script.InputError, match="No step was taken"):
+        script.train(small(script, tiny(), output_dir=str(tmp_path)), [lambda prompts: [None] * len(prompts)], PROMPTS)
+    assert not (tmp_path / "model").exists()
+
+
+def test_another_tokenizer_does_not_read_the_policys_chat_template(script, tiny):
+    run = begin(script, tiny("llama"), [tiny("bert")], dataset=["w7"], chat_template=True)
+    example = run.train_set[0]
+    (reward,) = run.rewards.values()
+    plain = script.Example("w7", [7], [7], {})
+    scores = script.reward_model_scores(reward, run.tokenizer, [example, plain], [[9], [9]])
+    assert scores[0].item() == pytest.approx(scores[1].item())
 
 
 def test_missing_and_clashing_columns_are_refused_at_the_start(script):

@@ -41,6 +41,12 @@ def wrap(request):
         (r"\boxed{x = -\dfrac{1}{2}}", "-0.5"),
         (r"\boxed{50\%}", "50"),
         ("about .5", "1/2"),
+        ("#### 1) Add the eggs\nTotal 5", 5),
+        (r"\boxed{18\text{ cm}^2}", 18),
+        (r"\boxed{\textbf{18}}", "18 km/h"),
+        (r"\boxed{\frac12}", 0.5),
+        (r"\boxed{2+3=5}", 5),
+        ("5", "It is 5."),
         ("0.3333333", r"\frac{1}{3}"),
         ("1e3", 1000),
         ("7", "007"),
@@ -60,7 +66,8 @@ def test_right_answers(text, solution, monkeypatch):
     [
         ("-3", 3), ("3", -3), ("1, 2, 3, 4, 5", 3), ("1,2,3", 123), ("", 0), ("no idea", 1), ("1/0", 1), ("180", 18),
         (r"\boxed{2\sqrt{3}}", 3), (r"\boxed{2^3}", 3), (r"\boxed{3, 4}", 4), (r"\boxed{}, 4", 4), ("1/2", 2),
-        ("9" * 5000, 9), ("10000000000000001", 10**16), ("#### 41 and not 42", 42),
+        ("9" * 5000, 9), ("10000000000000001", 10**16), ("#### 41 and not 42", 42), (r"\boxed{5 million}", 5),
+        (r"\boxed{2 x}", 2),
     ],
     ids=lambda value: str(value)[:20],
 )  # fmt: skip
@@ -91,6 +98,7 @@ def test_symbolic_answers(tmp_path):
     pytest.importorskip("math_verify")
     assert grade(r"so \boxed{1 + x^2}", "x^2+1") == grade(r"\boxed{\sqrt{8}}", r"2\sqrt{2}") == 1
     assert grade(r"\boxed{2}", r"\sqrt{2}") == grade("no box", r"\sqrt{2}") == 0
+    assert grade("It is 5.", r"The answer is $\frac{\pi}{5}$ here") == grade("2", "2 x^3") == 0
     assert grade(rf"\boxed{{open('{tmp_path}/ran', 'w')}}", r"\sqrt{2}") == 0
     assert not (tmp_path / "ran").exists()
 

@@ -67,6 +67,8 @@ def test_the_saved_model_gives_the_same_scores_everywhere(script, tiny, tmp_path
     assert rollout.scores.item() == pytest.approx(expected, abs=1e-5)
     if script is ppo:
         assert ppo.critic_forward(trainer, rollout)[0, 2].item() == pytest.approx(expected, abs=1e-5)
+    cut_off = script.score(trainer, given(script, trainer, [[7]], [[9]]))
+    assert cut_off.raw_scores.item() == pytest.approx(expected, abs=1e-5)  # It is read at EOS, where it was trained.
     trainer.rewards[tmp_path.name].reads_ids = False  # as for a policy with another tokenizer
     assert script.score(trainer, rollout).scores.item() == pytest.approx(expected, abs=1e-5)
 

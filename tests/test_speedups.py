@@ -45,13 +45,19 @@ def test_skipping_tied_groups_leaves_the_gradient(tiny, average):
     assert distance(ours, torch.cat([weight.grad.flatten() for weight in run.policy.parameters()])) < 1e-5
 
 
-def test_the_fused_gelu_and_the_wide_linear_give_the_stock_logits(tiny):
-    ours, stock = ppo.load_policy(ppo.Config(model=tiny()), "cpu"), hf.AutoModelForCausalLM.from_pretrained(tiny())
-    assert isinstance(ours.transformer.h[0].mlp.act, torch.nn.GELU)
-    ids = torch.arange(30).view(3, 10)
-    for grad in True, False:
-        with torch.set_grad_enabled(grad):
-            assert torch.allclose(ours(ids).logits, stock(ids).logits, atol=1e-5)
+def test_lean_layers_sparse_embeddings_and_the_fused_gelu_give_the_stock_gradient(tiny, kind):
+    seq2seq, ids = kind in ("t5", "bart"), torch.arange(30).view(3, 10) % 7
+    ours = start(grpo, tiny(kind)).policy
+    stock = (hf.AutoModelForSeq2SeqLM if seq2seq else hf.AutoModelForCausalLM).from_pretrained(tiny(kind))
+    assert kind != "gpt2" or isinstance(ours.transformer.h[0].mlp.act, torch.nn.GELU)
+    for model in ours, stock, ours, stock:  # twice, so that gradients add up
+        model(ids, **{"decoder_input_ids": ids} if seq2seq else {}).logits.sin().sum().backward()
+    assert distance(*(torch.cat([w.grad.flatten() for w in model.parameters()]) for model in (ours, stock))) < 1e-5
+
+
+def test_a_vocabulary_sized_layer_gives_the_stock_result():
+    layer, inputs = torch.nn.Linear(8, 40_000), torch.randn(1, 5, 8)
+    assert torch.allclose(ppo.LeanLinear.apply(inputs, layer.weight, layer.bias), layer(inputs), atol=1e-5)
 
 
 def test_fused_adam_is_adam():

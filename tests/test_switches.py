@@ -35,13 +35,14 @@ GRPO = [
     *[(change, {}) for change in [
         {"preset": "rloo"}, {"num_generations": 2}, {"temperature": 0.7}, {"stop_token": "none"}, {"stop_token_id": 9},
         {"stop_after": 6}, {"kl_coef": 0}, {"kl_in": "reward"}, {"overlong_buffer": 4}, {"mask_truncated": True},
-        {"baseline": "none"}, {"advantage_scale": "batch"}, {"advantage_scale": "none"}, {"num_epochs": 1},
+        {"advantage_scale": "batch"}, {"advantage_scale": "none"}, {"num_epochs": 1},
         {"num_mini_batches": 2}, {"loss_average": "token"}, {"loss_average": "constant"}, {"ratio_level": "sequence"},
         {"ratio_level": "product"}, {"clip_low": 0.01}, {"clip_high": 0.01}, {"cispo_cap": 5}, {"anneal_lr": True},
         {"adam_eps": 1e-3}, {"weight_decay": 0.1}, {"max_grad_norm": 0}, {"seed": 2}, {"prompt_prefix": "w9"},
         {"prompt_suffix": "w9"},
     ]],
     ({"baseline": "leave_one_out"}, {"advantage_scale": "none"}),
+    ({"baseline": "none"}, {"advantage_scale": "none"}),
     ({"dynamic_sampling": True}, {"reward": "rare"}),
     ({"max_sampling_rounds": 1}, {"reward": "rare", "dynamic_sampling": True}),
 ]  # fmt: skip

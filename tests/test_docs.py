@@ -1,0 +1,95 @@
+"""The docs' examples run, their links lead somewhere, and no flag or metric is left out.
+
+After changing a flag, `PYTHONPATH=. python tests/test_docs.py` rewrites docs/flags.md.
+"""
+
+import re
+import shlex
+from dataclasses import fields
+from typing import Literal, get_args, get_origin
+
+import pytest
+from helpers import PROMPTS, ROOT, read_jsonl, small, toy_reward
+
+import grpo
+import ppo
+import rewards
+
+SCRIPTS = {script.__name__: script for script in (ppo, grpo, rewards)}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
+
+
+def flags_page():
+    def shown(value):
+        text = " ".join(value) if isinstance(value, tuple) else str(value)
+        return "" if value in (None, "", ()) else f"`{text.lower() if isinstance(value, bool) else text}`"
+
+    page = "# Every flag\n\n`--a_b` and `--a-b` both work, and booleans take `true` or `false`. Where the preset decides,"
+    page += " the default is\ngiven for each. [The details](details.md) explains the tags.\n"
+    for name, script in SCRIPTS.items():
+        page += f"\n## {name}.py\n\n| flag | default | meaning |\n|---|---|---|\n"
+        for spec in fields(script.Config):
+            groups = {}
+            for preset, values in script.PRESETS.items():
+                groups.setdefault(shown(values.get(spec.name, spec.default_factory())), []).append(preset)
+            default = "; ".join(f"{k} ({', '.join(v)})" if len(groups) > 1 else k for k, v in groups.items())
+            choices = ", ".join(map(shown, get_args(spec.type))) if get_origin(spec.type) is Literal else ""
+            page += f"| `--{spec.name}` | {default} | {spec.metadata['help']}{choices and ': '}{choices} |\n"
+    return page
+
+
+def test_every_flag_is_documented():
+    assert (ROOT / "docs/flags.md").read_text("utf-8") == flags_page()
+
+
+def test_every_metric_is_documented(script, tiny, tmp_path):
+    script.train(small(script, tiny(), output_dir=str(tmp_path)), [toy_reward], PROMPTS)
+    page = (ROOT / "docs/metrics.md").read_text("utf-8")
+    names = [name.replace("toy_reward", "NAME") for name in read_jsonl(tmp_path / "metrics.jsonl")[0]]
+    assert [name for name in names if f"| `{name}` |" not in page] == []
+
+
+@pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", TEXT, re.S), ids=lambda code: code[:25])
+def test_python_examples_run(code, tiny, tmp_path, monkeypatch):
+    """As written, but with a tiny model behind each default name."""
+    names = {ppo.Config().model: "gpt2", grpo.Config().model: "llama", ppo.Config().reward_funcs[0]: "bert"}
+    folders, load = {name: tiny(kind) for name, kind in names.items()}, ppo.load
+    for script in SCRIPTS.values():
+        monkeypatch.setattr(script, "load", lambda auto, name, **kw: load(auto, folders.get(name, name), **kw))
+    monkeypatch.setattr(ppo, "builtin_dataset", lambda: PROMPTS)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(code, names)
+    assert list(tmp_path.glob("runs/*/metrics.jsonl")) or names["stats"]
+
+
+COMMANDS = re.findall(r"^(?:python|torchrun .*?) (ppo|grpo|rewards)\.py(.*)$", TEXT.replace("\\\n", " "), re.M)
+
+
+@pytest.mark.parametrize("name, line", COMMANDS, ids=lambda text: text[:30])
+def test_commands_have_valid_flags(name, line):
+    cfg = SCRIPTS[name].parse_args(shlex.split(line, comments=True))
+    cfg.report_to, cfg.tracker_kwargs = (), {}  # The trackers may not be installed.
+    if name != "rewards":
+        SCRIPTS[name].check_config(cfg)
+    assert cfg.preset in SCRIPTS[name].PRESETS
+
+
+def test_flags_in_prose_exist():
+    known = {spec.name for script in SCRIPTS.values() for spec in fields(script.Config)} | {"help", "a_b", "a"}
+    assert set(re.findall(r"`--(\w+)", TEXT)) <= known
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+if __name__ == "__main__":
+    (ROOT / "docs/flags.md").write_text(flags_page(), "utf-8")
