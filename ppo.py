@@ -33,7 +33,8 @@ import asyncio
 import copy
 import csv
 import ctypes
-import importlib
+import importlib.metadata
+import importlib.util
 import inspect
 import io
 import json
@@ -53,7 +54,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal, get_args, get_origin
 
-import datasets
 import numpy as np
 import safetensors.torch
 import torch
@@ -1274,6 +1274,8 @@ def read_rows(cfg: Config, source: Any, wanted: Sequence[str]) -> Iterator[tuple
     kinds = (*TEXT_FORMATS, ".parquet")
     require(path.exists() or suffix not in kinds, f"There is no file {path}. Check the path.")
     require(suffix in kinds or not path.is_file(), f"Cannot read {path}. Save it as one of {', '.join(kinds)}.")
+    import datasets  # Only now: it takes a second and 100 MB that other runs can do without.
+
     data, files = [], []
     try:
         if path.is_file():
@@ -1545,6 +1547,8 @@ def start_processes(cfg: Config) -> torch.device:
         torch.cuda.set_device(device)
     if device.type == "cpu":
         keep_freed_memory()
+        # Where attention heads share their keys and values, the CPU's kernel needs no copy for each head.
+        os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     if world_size() > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     return device
@@ -1647,7 +1651,7 @@ def open_log(run: Run, folder: Path) -> Log:
     trackers = {}
     if rank() == 0:
         folder.mkdir(parents=True, exist_ok=True)
-        versions = {module.__name__: module.__version__ for module in (torch, transformers, datasets)}
+        versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "datasets")}
         settings = asdict(cfg) | {"reward_names": list(run.rewards), "versions": versions}
         text = to_json(settings | {"format_version": FORMAT_VERSION}, indent=2)
         write_then_rename(folder / "config.json", lambda path: path.write_text(text + "\n"))

@@ -31,6 +31,7 @@ import argparse
 import copy
 import csv
 import ctypes
+import importlib.metadata
 import io
 import json
 import math
@@ -46,7 +47,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-import datasets
 import numpy as np
 import safetensors
 import torch
@@ -746,6 +746,8 @@ def read_rows(cfg: Config, source: Any, wanted: Sequence[str]) -> Iterator[tuple
     kinds = (*TEXT_FORMATS, ".parquet")
     require(path.exists() or suffix not in kinds, f"There is no file {path}. Check the path.")
     require(suffix in kinds or not path.is_file(), f"Cannot read {path}. Save it as one of {', '.join(kinds)}.")
+    import datasets  # Only now: it takes a second and 100 MB that other runs can do without.
+
     data, files = [], []
     try:
         if path.is_file():
@@ -954,7 +956,7 @@ def save(run: Run, folder: Path, metrics: list[dict], results: dict[str, float],
     with torch.no_grad():
         run.model.score.weight.mul_(run.gain)
         run.gain.fill_(1)
-    versions = {module.__name__: module.__version__ for module in (torch, transformers, datasets)}
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "datasets")}
     labels = f"model-labelled by {run.cfg.labeller}" if model_labelled else "from the data set"
     record = asdict(run.cfg) | {"labels": labels, "held_out": results | {"comparisons": len(run.eval_set)}}
     record |= {"versions": versions, "format_version": FORMAT_VERSION}

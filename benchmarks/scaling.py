@@ -62,7 +62,7 @@ def stopping() -> None:
 def batch() -> None:
     for name in "ppo", "grpo":
         sizes = dict(micro_batch_size=8, sample_batch_size=16, response_length=8)
-        small, large = (alone(updates, name, 4, batch_size=size, **sizes) for size in (16, 160))
+        small, large = (alone(updates, name, 3, batch_size=size, **sizes) for size in (16, 160))
         short, long = (statistics.median(seconds for seconds, _ in rows[1:]) for rows in (small, large))
         print(f"{name}, batch 16 and 160: {short:.1f} and {long:.1f} s ({long / short:.1f}x),", end=" ")
         print(f"{small[-1][1]:.2f} and {large[-1][1]:.2f} GB ({large[-1][1] / small[-1][1]:.2f}x)")
@@ -70,7 +70,7 @@ def batch() -> None:
 
 def creep() -> None:
     for name in "ppo", "grpo":
-        rows = alone(updates, name, 200, batch_size=4, response_length=4)
+        rows = alone(updates, name, 200, batch_size=4, response_length=2)
         print(name, "peak GB after update", {update: round(rows[update - 1][1], 2) for update in (10, 50, 100, 200)})
 
 

@@ -9,7 +9,6 @@ import sys
 import time
 from typing import Any
 
-import datasets
 import transformers as hf
 
 import grpo
@@ -19,7 +18,7 @@ GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 UPDATES, MICRO = 1000, 8  # The driver ends a worker long before its last update.
 
 
-class Turns(hf.TrainerCallback):
+class Turns:
     """Report each update, then wait for the driver to ask for the next."""
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -30,6 +29,10 @@ class Turns(hf.TrainerCallback):
         print("RESULT", json.dumps(row), flush=True)
         input()
         self.on_train_begin()
+
+
+def callbacks() -> list[Any]:
+    return [type("TurnsCallback", (Turns, hf.TrainerCallback), {})()]
 
 
 def peak_gb() -> float:
@@ -46,8 +49,8 @@ def long_prompts(source: str) -> list[list[int]]:
 
 
 def chats(source: str) -> list[dict[str, Any]]:
-    """4 prompts. Every GRPO update uses all of them."""
-    return [{"prompt": [{"role": "user", "content": question}]} for question in questions(source)[:4]]
+    """Each GRPO update takes the next 4."""
+    return [{"prompt": [{"role": "user", "content": question}]} for question in questions(source)]
 
 
 def length_reward(completions: list, **kwargs: Any) -> list[float]:
@@ -86,6 +89,7 @@ def ours_ppo(source: str, scratch: str) -> None:
 
 
 def trl_ppo(source: str, scratch: str) -> None:
+    import datasets
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
     tokenizer, folder = hf.AutoTokenizer.from_pretrained(GPT2, padding_side="left"), reward_model(scratch + "/trl")
@@ -106,17 +110,18 @@ def trl_ppo(source: str, scratch: str) -> None:
     reward, critic = (hf.AutoModelForSequenceClassification.from_pretrained(folder) for _ in range(2))
     data = datasets.Dataset.from_dict({"input_ids": long_prompts(source)})
     models = dict(model=policy, ref_model=reference, reward_model=reward, value_model=critic)
-    PPOTrainer(args=args, processing_class=tokenizer, train_dataset=data, callbacks=[Turns()], **models).train()
+    PPOTrainer(args=args, processing_class=tokenizer, train_dataset=data, callbacks=callbacks(), **models).train()
 
 
 def ours_grpo(source: str, scratch: str) -> None:
     sizes: dict[str, Any] = dict(batch_size=32, num_generations=8, response_length=32, micro_batch_size=MICRO)
-    cfg = grpo.Config("grpo", SMOL, kl_coef=0.04, learning_rate=3e-6, num_epochs=1, device="cpu", **sizes)
+    cfg = grpo.Config("grpo", SMOL, eval_size=0, kl_coef=0.04, learning_rate=3e-6, num_epochs=1, device="cpu", **sizes)
     run = grpo.setup(cfg, [length_reward], chats(source))
     turns, (layers, head) = Turns(), forward_cost(run.policy)
     turns.on_train_begin()
     for update in range(1, UPDATES):
-        rollout = grpo.score(run, grpo.sample(run, grpo.next_groups(run), update))
+        examples = [example for example in run.train_set[4 * update - 4 : 4 * update] for _ in range(8)]
+        rollout = grpo.score(run, grpo.sample(run, examples, update))
         grpo.optimize(run, grpo.estimate_advantages(cfg, grpo.assign_rewards(run, rollout)), update)
         # Sampling, the reference, and a forward and backward pass, with each prompt counted once.
         live, prompts = int(rollout.lengths.sum()), int(rollout.prompt_mask[::8].sum()) - 4
@@ -124,12 +129,14 @@ def ours_grpo(source: str, scratch: str) -> None:
 
 
 def trl_grpo(source: str, scratch: str) -> None:
+    import datasets
     from trl import GRPOConfig, GRPOTrainer
 
     recipe = dict(num_generations=8, max_completion_length=32, beta=0.04, loss_type="grpo", disable_dropout=True)
+    recipe |= dict(shuffle_dataset=False)
     args = GRPOConfig(**trl_settings(scratch), **recipe, max_steps=UPDATES, model_init_kwargs={"dtype": "float32"})
     data = datasets.Dataset.from_list(chats(source))
-    GRPOTrainer(SMOL, reward_funcs=length_reward, args=args, train_dataset=data, callbacks=[Turns()]).train()
+    GRPOTrainer(SMOL, reward_funcs=length_reward, args=args, train_dataset=data, callbacks=callbacks()).train()
 
 
 def trl_settings(scratch: str) -> dict[str, Any]:

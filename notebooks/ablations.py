@@ -36,7 +36,7 @@ CURVES: dict[str, dict[str, dict[str, Any]]] = {
     },
     # At one step a rollout nothing is clipped, and several presets are the same algorithm. These take two.
     "grpo": {"default": {}}
-    | {name: {"preset": name, "num_mini_batches": 2, "num_updates": 12, "eval_size": 64} for name in grpo.PRESETS},
+    | {name: {"preset": name, "num_mini_batches": 2, "num_updates": 8, "eval_size": 48} for name in grpo.PRESETS},
 }
 SWITCHES: dict[str, list[tuple[str, Any]]] = {
     "ppo": [

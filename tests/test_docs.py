@@ -25,7 +25,9 @@ def flags_page():
         text = " ".join(value) if isinstance(value, tuple) else str(value)
         return "" if value in (None, "", ()) else f"`{text.lower() if isinstance(value, bool) else text}`"
 
-    page = "# Every flag\n\n`--a_b` and `--a-b` both work, and booleans take `true` or `false`. Where the preset decides,"
+    page = (
+        "# Every flag\n\n`--a_b` and `--a-b` both work, and booleans take `true` or `false`. Where the preset decides,"
+    )
     page += " the default is\ngiven for each. [The details](details.md) explains the tags.\n"
     for name, script in SCRIPTS.items():
         page += f"\n## {name}.py\n\n| flag | default | meaning |\n|---|---|---|\n"
