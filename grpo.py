@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.10"
-# dependencies = ["torch>=2.6,<3", "transformers>=5.0,<6", "datasets>=4.0", "numpy>=1.26", "tqdm>=4.66"]
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.6,<3", "transformers>=5.0,<6", "datasets>=4.0", "numpy>=2.0", "tqdm>=4.66"]
 # ///
 """GRPO and its variants for language models. It is laid out like ppo.py, so a diff shows how the two differ.
 
@@ -63,7 +63,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 def flag(default: Any, help: str) -> Any:
     """Declare a setting. Each is also a command-line flag."""
-    return field(default_factory=lambda: copy.copy(default), metadata={"help": help})
+    return field(default_factory=lambda: copy.copy(default), metadata={"help": help, "default": default})
 
 
 PRESET = None  # As a default: the preset decides.
@@ -336,10 +336,10 @@ def generate(run: Run, batch: Rollout) -> Rollout:
     ids = torch.zeros(len(batch), cfg.response_length, dtype=torch.long)
     logprobs, sampled = torch.zeros(ids.shape), torch.zeros(len(batch), dtype=torch.long)
     rows = torch.arange(len(batch))  # the rows that are still being written
-    inputs = model_inputs(run, model, batch.with_columns(response_ids=ids), width=1) | {"use_cache": True}
+    inputs = model_inputs(run, model, batch.with_columns(response_ids=ids), width=1)
 
     for t in range(cfg.response_length):
-        logits, _, output = predict(model, inputs, torch.ones(len(rows), 1, dtype=torch.bool))
+        logits, _, output = predict(model, inputs | {"use_cache": True}, torch.ones(len(rows), 1, dtype=torch.bool))
         tokens = draw((logits / cfg.temperature).softmax(-1), batch.uniform[rows, t].to(logits.device))
         ids[rows, t], sampled[rows] = tokens[:, 0].cpu(), t + 1
         logprobs[rows, t] = log_softmax(cfg, logits).gather(1, tokens)[:, 0].cpu()
@@ -362,7 +362,7 @@ def generate(run: Run, batch: Rollout) -> Rollout:
         else:
             step = {"input_ids": tokens, "position_ids": inputs["position_ids"][keep, -1:] + 1}
             seen = nn.functional.pad(seen, (0, 1), value=1)
-        inputs = step | {"attention_mask": seen, CACHE: output[CACHE], "use_cache": True}
+        inputs = step | {"attention_mask": seen, CACHE: output[CACHE]}
     return batch.with_columns(response_ids=ids, sampled=sampled, logprobs=logprobs)
 
 
@@ -766,9 +766,7 @@ def setup(cfg: Config, reward_funcs: Sequence[Any] | None = None, dataset: Any =
     divides_by_zero = cfg.baseline == "none" and cfg.advantage_scale != "none"
     require(not divides_by_zero, "With no baseline, a tied group would be divided by 0. Set --advantage_scale none.")
     require(cfg.overlong_buffer <= cfg.response_length, "--overlong_buffer must be at most --response_length.")
-    require(
-        stops or not cfg.mask_truncated, "With no stop token every response is cut off. Set --mask_truncated false."
-    )
+    require(stops or not cfg.mask_truncated, "With no stop token, all is cut off. Set --mask_truncated false.")
     device = start_processes(cfg)
     rewards = find_rewards(cfg, reward_funcs)
     tokenizer, train_set, eval_set = load_prompts(cfg, dataset, rewards)
@@ -921,7 +919,8 @@ class LeanLinear(torch.autograd.Function):
 def save_memory(cfg: Config, model: Any) -> Any:
     """Apply `LeanLinear`, --bf16 and --activation_checkpointing. The library's checkpointing needs dropout on."""
     for module in model.modules():
-        if type(module) is nn.Linear and not cfg.bf16:
+        plain_linear = type(module) is nn.Linear
+        if plain_linear and not cfg.bf16:
             module.forward = partial(lambda layer, inputs: LeanLinear.apply(inputs, layer.weight, layer.bias), module)
         if cfg.activation_checkpointing and isinstance(module, transformers.GradientCheckpointingLayer):
             module.forward = partial(checkpoint, module.forward, use_reentrant=False)
@@ -999,7 +998,7 @@ def find_rewards(cfg: Config, reward_funcs: Sequence[Any] | None) -> dict[str, A
     require(isinstance(specs, (list, tuple)) and specs, "reward_funcs must be a list of at least one reward.")
     weights_fit = len(cfg.reward_weights) in (0, len(specs)) and all(map(math.isfinite, cfg.reward_weights))
     require(weights_fit, f"--reward_weights needs one finite number for each of the {len(specs)} rewards.")
-    rewards = {}
+    rewards: dict[str, Any] = {}
     for spec in specs:
         reward = spec if callable(spec) else import_reward(str(spec))
         inner = reward if hasattr(reward, "__name__") else getattr(reward, "func", reward)  # inside a partial
@@ -1148,7 +1147,8 @@ def read_rows(cfg: Config, source: Any, wanted: Sequence[str]) -> Iterator[tuple
     require(suffix in kinds or not path.is_file(), f"Cannot read {path}. Save it as one of {', '.join(kinds)}.")
     import datasets  # Only now: it takes a second and 100 MB that other runs can do without.
 
-    data, files = [], []
+    data: Any = []
+    files: Any = []
     try:
         if path.is_file():
             data = datasets.Dataset.from_parquet(str(path))
@@ -1212,9 +1212,11 @@ def read_file(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, Any]]:
         if not fits:
             limits = f"{MAX_RECORD_SIZE:,} characters or {MAX_RECORD_DEPTH} levels of nesting"
             raise InputError(f"{path}, line {line}: the record has over {limits}. Shorten or remove it.")
-        wrapped = list(row.values()) if isinstance(row, dict) and len(row) == 1 else [None]  # as in {"data": [...]}
-        unwrap = suffix == ".json" and isinstance(wrapped[0], list) and not is_chat(wrapped[0])
-        yield from ((line, item) for item in (wrapped[0] if unwrap else [row]))
+        rows: Any = [row]
+        if suffix == ".json" and not in_list and isinstance(row, dict) and len(row) == 1:  # perhaps {"data": [...]}
+            (inner,) = row.values()
+            rows = inner if isinstance(inner, list) and not is_chat(inner) else rows
+        yield from ((line, item) for item in rows)
     require(not in_list, f"{path}, line {line}: the list is never closed. Is the file cut short?")
 
 
@@ -1511,9 +1513,8 @@ def check_unused(folder: Path, remedy: str) -> None:
 
 def open_log(run: Run, folder: Path) -> Log:
     """Start or resume a run folder, and evaluate the untrained policy."""
-    cfg, done, sizes, checksum = run.cfg, 0, {}, fingerprint(run)
-    if (folder / "checkpoint.safetensors").exists():
-        done, sizes = load_checkpoint(run, folder, checksum)
+    cfg, checksum = run.cfg, fingerprint(run)
+    done, sizes = load_checkpoint(run, folder, checksum) if (folder / "checkpoint.safetensors").exists() else (0, {})
     require(len(set(gather(done))) == 1, f"Only some processes can see {folder}. Put it on a shared disk.")
     trackers = {}
     if rank() == 0:
@@ -1770,10 +1771,10 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
         origin, args = get_origin(spec.type), get_args(spec.type)
         kind: Any = type(args[0]) if origin is Literal else args[0] if args else spec.type
         by_preset = [f"{name} {preset[spec.name]!r}" for name, preset in PRESETS.items() if spec.name in preset]
-        default = ", ".join(by_preset) or repr(getattr(spec, "default_factory")())  # noqa: B009
+        default = ", ".join(by_preset) or repr(spec.metadata["default"])
         parser.add_argument(
             *dict.fromkeys([f"--{spec.name}", f"--{spec.name.replace('_', '-')}"]),
-            type={bool: boolean, dict: json.loads}.get(kind, kind),
+            type=boolean if kind is bool else json.loads if kind is dict else kind,
             choices=args if origin is Literal else None,
             nargs="+" if origin is Sequence else None,
             metavar=None if origin is Literal else "{true,false}" if kind is bool else kind.__name__.upper(),

@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.10"
-# dependencies = ["torch>=2.6,<3", "transformers>=5.0,<6", "datasets>=4.0", "numpy>=1.26", "tqdm>=4.66"]
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.6,<3", "transformers>=5.0,<6", "datasets>=4.0", "numpy>=2.0", "tqdm>=4.66"]
 # ///
 """Where rewards come from: rules that can be checked, and a model of what people prefer.
 
@@ -250,7 +250,7 @@ def _grade_symbols(answer: str | None, solution: str) -> float | None:
 
 def flag(default: Any, help: str) -> Any:
     """Declare a setting. Each is also a command-line flag."""
-    return field(default_factory=lambda: copy.copy(default), metadata={"help": help})
+    return field(default_factory=lambda: copy.copy(default), metadata={"help": help, "default": default})
 
 
 PRESET = None  # As a default: the preset decides.
@@ -477,7 +477,7 @@ def evaluate(run: Run) -> dict[str, float]:
             # People tend to prefer long answers. A model that cannot beat this rule may have learned only that.
             lengths = [len(text) for text in run.tokenizer.decode(row.responses, skip_special_tokens=True)]
             longer.append((lengths[row.best] == max(lengths)) / lengths.count(max(lengths)))
-    results = {"accuracy": right, "chance": chance, "longer_wins": longer}
+    results: dict[str, list] = {"accuracy": right, "chance": chance, "longer_wins": longer}
     return {name: sum(values) / len(values) for name, values in results.items() if values}
 
 
@@ -515,6 +515,20 @@ def draw(probs: Tensor, uniform: Tensor) -> Tensor:
     # same job with V random numbers a row, and takes many times as long on a CPU.
     edges = probs.cumsum(-1)
     return torch.searchsorted(edges, uniform[:, None] * edges[:, -1:]).clamp(max=probs.shape[1] - 1)
+
+
+def sample_for_normalizing(cfg: Config, policy: Any, tokenizer: Any, rows: list[Comparison], eos: bool) -> list:
+    """Return training prompts joined to fresh responses from the untrained policy."""
+    prompts = [rows[i].prompt for i in random_for(cfg.seed).integers(len(rows), size=cfg.normalize_samples)]
+    typical = int(np.median([len(ids) for row in rows for ids in row.responses]))
+    responses = sample(
+        cfg, policy, tokenizer, prompts, cfg.response_length or max(1, min(typical, cfg.max_length // 2))
+    )
+    # [R3] OpenAI scored these raw, with no cut. But a model that is only trained at EOS must be read at one.
+    if eos:
+        responses = [ids + [tokenizer.eos_token_id] for ids in responses]
+        responses = [ids[: ids.index(tokenizer.eos_token_id) + 1] for ids in responses]
+    return [prompt + ids for prompt, ids in zip(prompts, responses, strict=True)]
 
 
 @torch.no_grad()
@@ -558,7 +572,7 @@ def setup(cfg: Config, dataset: Any = None) -> Run:
     rows, from_text = ([], False) if source is None else read_comparisons(cfg, tokenizer, source)
 
     transformers.set_seed(cfg.seed)
-    head = {"new_head": True, "num_labels": 1, "ignore_mismatched_sizes": True}
+    head: dict[str, Any] = {"new_head": True, "num_labels": 1, "ignore_mismatched_sizes": True}
     model = load_model(transformers.AutoModelForSequenceClassification, cfg.model, device, **head)
     causal = hasattr(model, "score") and not model.config.is_encoder_decoder
     require(causal, f"{cfg.model} is not a causal language model. Give one as --model, such as the policy.")
@@ -569,6 +583,8 @@ def setup(cfg: Config, dataset: Any = None) -> Run:
 
     needs_samples = cfg.normalize_before or cfg.normalize_after == "samples"
     policy = load_model(transformers.AutoModelForCausalLM, cfg.model, device) if needs_samples or not rows else None
+    if not rows:
+        cfg.response_length = cfg.response_length or 16
     rows = rows or label_with_classifier(cfg, policy, tokenizer)
     train_set, eval_set = hold_out(rows, cfg.eval_size)
     say(f"{len(train_set)} comparisons to train on, {len(eval_set)} held out.")
@@ -577,15 +593,7 @@ def setup(cfg: Config, dataset: Any = None) -> Run:
 
     samples = []
     if needs_samples:
-        prompts = [
-            train_set[i].prompt for i in random_for(cfg.seed).integers(len(train_set), size=cfg.normalize_samples)
-        ]
-        median = int(np.median([len(ids) for row in rows for ids in row.responses]))
-        length = cfg.response_length or (16 if source is None else max(1, min(median, cfg.max_length // 2)))
-        responses = sample(cfg, policy, tokenizer, prompts, length)
-        ending = [tokenizer.eos_token_id] if model.config.score_at_eos else []  # Scores are only trained at EOS.
-        for prompt, ids in zip(prompts, responses, strict=True):
-            samples.append(prompt + (ids[: (ids + ending).index(ending[0])] + ending if ending else ids))
+        samples = sample_for_normalizing(cfg, policy, tokenizer, train_set, model.config.score_at_eos)
     return Run(cfg, tokenizer, model, torch.ones((), device=device), train_set, eval_set, samples)
 
 
@@ -748,7 +756,8 @@ def read_rows(cfg: Config, source: Any, wanted: Sequence[str]) -> Iterator[tuple
     require(suffix in kinds or not path.is_file(), f"Cannot read {path}. Save it as one of {', '.join(kinds)}.")
     import datasets  # Only now: it takes a second and 100 MB that other runs can do without.
 
-    data, files = [], []
+    data: Any = []
+    files: Any = []
     try:
         if path.is_file():
             data = datasets.Dataset.from_parquet(str(path))
@@ -812,9 +821,11 @@ def read_file(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, Any]]:
         if not fits:
             limits = f"{MAX_RECORD_SIZE:,} characters or {MAX_RECORD_DEPTH} levels of nesting"
             raise InputError(f"{path}, line {line}: the record has over {limits}. Shorten or remove it.")
-        wrapped = list(row.values()) if isinstance(row, dict) and len(row) == 1 else [None]  # as in {"data": [...]}
-        unwrap = suffix == ".json" and isinstance(wrapped[0], list) and not is_chat(wrapped[0])
-        yield from ((line, item) for item in (wrapped[0] if unwrap else [row]))
+        rows: Any = [row]
+        if suffix == ".json" and not in_list and isinstance(row, dict) and len(row) == 1:  # perhaps {"data": [...]}
+            (inner,) = row.values()
+            rows = inner if isinstance(inner, list) and not is_chat(inner) else rows
+        yield from ((line, item) for item in rows)
     require(not in_list, f"{path}, line {line}: the list is never closed. Is the file cut short?")
 
 
@@ -872,6 +883,7 @@ OPENAI_PAD_ID = 50259  # [G2] outside GPT-2's vocabulary
 def read_comparisons(cfg: Config, tokenizer: Any, source: Any) -> tuple[list[Comparison], bool]:
     """Read rows of any of the three kinds. Also says whether they were text, as opposed to OpenAI's ids."""
     rows, from_text = [], False
+    lists: list[list[Any]]
     for where, given in read_rows(cfg, source, ["chosen", "responses"]):
         row = {column_name(key): value for key, value in given.items()} if isinstance(given, dict) else {}
         if "sample0" in row and "query" in row:
@@ -898,9 +910,7 @@ def encode_comparison(cfg: Config, tokenizer: Any, where: str, prompt: Any, text
     """Encode a prompt and its responses as a policy with this tokenizer would have written them."""
     if texts and all(map(is_chat, texts)):  # The last message is the response. Any before it belong to the prompt.
         earlier = texts[0][:-1]
-        require(
-            all(text[:-1] == earlier for text in texts), f"{where}: the chats must differ only in the last message."
-        )
+        require(all(text[:-1] == earlier for text in texts), f"{where}: only the chats' last messages may differ.")
         if earlier:
             prompt = prompt + earlier if is_chat(prompt) and earlier[: len(prompt)] != prompt else earlier
         prompt, texts = as_chat(prompt), [text[-1]["content"] for text in texts]
@@ -1017,10 +1027,10 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
         origin, args = get_origin(spec.type), get_args(spec.type)
         kind: Any = type(args[0]) if origin is Literal else args[0] if args else spec.type
         by_preset = [f"{name} {preset[spec.name]!r}" for name, preset in PRESETS.items() if spec.name in preset]
-        default = ", ".join(by_preset) or repr(getattr(spec, "default_factory")())  # noqa: B009
+        default = ", ".join(by_preset) or repr(spec.metadata["default"])
         parser.add_argument(
             *dict.fromkeys([f"--{spec.name}", f"--{spec.name.replace('_', '-')}"]),
-            type={bool: boolean, dict: json.loads}.get(kind, kind),
+            type=boolean if kind is bool else json.loads if kind is dict else kind,
             choices=args if origin is Literal else None,
             nargs="+" if origin is Sequence else None,
             metavar=None if origin is Literal else "{true,false}" if kind is bool else kind.__name__.upper(),

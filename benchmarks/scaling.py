@@ -1,6 +1,6 @@
 """How our own time and memory change: with stopping, with the batch, over a long run, and with the data file.
 
-Run it from the repository's root, as: python -m benchmarks.scaling stopping
+With the project installed, run it as: python benchmarks/scaling.py stopping
 """
 
 import argparse
@@ -14,8 +14,9 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import Any
 
+from workloads import GPT2, peak_gb
+
 import ppo
-from benchmarks.workloads import GPT2, peak_gb
 
 
 def arbitrary_reward(completion_ids: list[list[int]]) -> list[int]:

@@ -1,11 +1,10 @@
-"""Draw run folders, and the pictures that the notebooks use.
+"""Draw or compare run folders.
 
 python notebooks/plots.py runs/ppo-*                      # score and KL, one line a run
 python notebooks/plots.py runs/a runs/b --metrics ppo/policy/clipfrac --output clip.png
 """
 
 import argparse
-import html
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,6 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
-from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 Rows = Sequence[Mapping[str, Any]]
@@ -68,34 +66,6 @@ def spread(variants: Mapping[str, np.ndarray], window: int = 5) -> Figure:
     by_kl.set(xlabel="KL from the reference, a response")
     by_update.legend(fontsize="small")
     return figure
-
-
-def lines(x: Any, series: Mapping[str, Any], xlabel: str, ylabel: str) -> Figure:
-    figure, (axis,) = panels(1)
-    for label, y in series.items():
-        axis.plot(x, y, label=label)
-    axis.set(xlabel=xlabel, ylabel=ylabel)
-    axis.legend()
-    return figure
-
-
-def bars(values: Mapping[str, float], xlabel: str) -> Figure:
-    figure, axis = plt.subplots(figsize=(7, 0.9 + 0.27 * len(values)), layout="constrained")
-    axis.bar_label(axis.barh(list(values), list(values.values())), fmt="%.3g", padding=3)
-    axis.set(xlabel=xlabel)
-    axis.margins(x=0.15, y=0.02)
-    axis.invert_yaxis()
-    return figure
-
-
-def coloured_tokens(tokens: Sequence[str], values: Sequence[float], limit: float) -> str:
-    """Return HTML with each token on red if its value is negative, and on blue if positive. Text stays text."""
-    spans = []
-    for token, value in zip(tokens, values, strict=True):
-        colour = to_hex(plt.colormaps["RdBu"](0.5 + 0.3 * np.clip(value / (limit or 1), -1, 1)))
-        text = html.escape("".join(char if char.isprintable() else repr(char)[1:-1] for char in token))
-        spans.append(f'<span title="{value:.3f}" style="background:{colour};color:black;white-space:pre">{text}</span>')
-    return "".join(spans)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -16,8 +16,3 @@ def test_run_folders_are_drawn_even_while_they_are_written(tmp_path, capsys):
 
 def test_the_running_mean_skips_gaps():
     assert plots.smooth(np.array([1, 3, np.nan, 7]), 2).tolist() == [1, 2, 3, 7]
-
-
-def test_markup_in_a_sample_stays_text():
-    page = plots.coloured_tokens(["<script>", "\x1b"], [1, -1], 1)
-    assert "&lt;script&gt;" in page and "<script>" not in page and "\x1b" not in page

@@ -116,7 +116,7 @@ def test_bad_rows_are_named(tiny, row, message):
 )  # fmt: skip
 def test_each_switch_changes_the_model_but_the_micro_batch_does_not(tiny, tmp_path, change):
     runs = [rewards.train(config(tiny(), output_dir=str(tmp_path / str(len(c))), **c), PAIRS) for c in (change, {})]
-    assert (distance(weights(runs[0].model), weights(runs[1].model)) < 1e-4) == ("micro_batch_size" in change)
+    assert (distance(weights(runs[0].model), weights(runs[1].model)) < 1e-5) == ("micro_batch_size" in change)
 
 
 def test_without_data_the_classifier_chooses_and_the_labels_say_so(tiny, tmp_path, monkeypatch, capsys):
