@@ -48,7 +48,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -146,13 +146,13 @@ class Config:
     cliprange: float = flag(0.2, "[P10] how far a probability ratio may usefully move; inf for no limit")
     cliprange_value: float = flag(0.2, "[P10] the same for a value")
     vf_coef: float = flag(0.1, "[P10] the weight of the critic's loss")
-    learning_rate: float = flag(1e-4, "Adam's rate at the first update")
+    learning_rate: float = flag(1.5e-4, "Adam's rate at the first update")
     anneal_lr: bool = flag(True, "[G5] lower the rate in a straight line towards 0")
     adam: Literal["tensorflow", "pytorch"] = flag(PRESET, "[Adam] where epsilon enters the step")
     adam_eps: float = flag(PRESET, "[Adam] epsilon")
     weight_decay: float = flag(PRESET, "AdamW's weight decay")
     max_grad_norm: float = flag(0.0, "[P7] clip the gradient to this norm; 0 for no clipping")
-    seed: int = flag(1, "[G6] decides the order of prompts and every sample")
+    seed: int = flag(1, "[G6] decides the order of prompts and every training sample")
 
     # Speed and memory
     micro_batch_size: int = flag(16, "[P7] rows in one forward pass")
@@ -1700,8 +1700,8 @@ def record(run: Run, log: Log, update: int, rollout: Rollout, metrics: dict[str,
 
 
 def evaluate(run: Run) -> dict[str, Any]:
-    """Score one response to each held-out prompt. The luck is the same each time, so changes are the policy's."""
-    rollout = score(run, sample(run, run.eval_set, "eval"))
+    """Score one response to each held-out prompt. Every evaluation of every run has the same luck."""
+    rollout = score(run, sample(replace(run, cfg=replace(run.cfg, seed=1)), run.eval_set, "eval"))
     reference = run.reference or load_policy(run.cfg, run.policy.device)  # if training needs none
     kl = (rollout.logprobs - logprobs_under(run, reference, rollout)).where(rollout.mask, 0).sum(1)
     samples = list(zip([example.prompt for example in run.eval_set[:6]], response_texts(run, rollout), strict=False))
@@ -1767,11 +1767,16 @@ def fingerprint(run: Run) -> int:
     return checksum
 
 
+def trained_weights(run: Run) -> dict[str, nn.Parameter]:
+    models = nn.ModuleDict({name: value for name, value in vars(run).items() if isinstance(value, nn.Module)})
+    return {name: weight for name, weight in models.named_parameters() if weight.requires_grad}
+
+
 def save_checkpoint(run: Run, log: Log, update: int) -> None:
     tensors = {}
-    for index, weight in enumerate(run.optimizer.param_groups[0]["params"]):
+    for name, weight in trained_weights(run).items():
         for kind, tensor in {"weight": weight.data, **run.optimizer.state[weight]}.items():
-            tensors[f"{index}/{kind}"] = tensor.contiguous()
+            tensors[f"{name}/{kind}"] = tensor.contiguous()
     numbers = {name: value for name, value in vars(run).items() if isinstance(value, (int, float))}
     sizes = {name: (log.folder / name).stat().st_size for name in LOGS}
     state = {"update": update, "run": numbers, "log_sizes": sizes, "fingerprint": log.fingerprint}
@@ -1781,15 +1786,15 @@ def save_checkpoint(run: Run, log: Log, update: int) -> None:
 
 def load_checkpoint(run: Run, folder: Path, checksum: int) -> tuple[int, dict[str, int]]:
     """Restore the trained weights, Adam's state and the run's numbers. The reference stays the original model."""
-    weights, path = run.optimizer.param_groups[0]["params"], folder / "checkpoint.safetensors"
+    weights, path = trained_weights(run), folder / "checkpoint.safetensors"
     try:
         with safetensors.safe_open(path, "pt") as file:
             state = json.loads(file.metadata()["state"])
             same = state["fingerprint"] == checksum
             require(same, f"{folder} was trained on other prompts or rewards. Restore them or start a new run.")
             for key in file.keys():
-                index, kind = key.split("/")
-                weight = weights[int(index)]
+                name, kind = key.split("/")
+                weight = weights[name]
                 if kind == "weight":
                     weight.data.copy_(file.get_tensor(key))
                 else:

@@ -35,7 +35,7 @@ CURVES: dict[str, dict[str, dict[str, Any]]] = {
     },
     # At one step a rollout nothing is clipped, and several presets are the same algorithm. These take two.
     "grpo": {"default": {}}
-    | {name: {"preset": name, "num_mini_batches": 2, "num_updates": 8, "eval_size": 48} for name in grpo.PRESETS},
+    | {name: {"preset": name, "num_mini_batches": 2, "num_updates": 5, "eval_size": 32} for name in grpo.PRESETS},
 }
 
 
