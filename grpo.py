@@ -901,10 +901,14 @@ class LeanLinear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs)
         ctx.weight, ctx.has_bias = weight, bias is not None
-        # A few rows times a whole vocabulary is an awkward shape for MKL, PyTorch's usual matrix library on
-        # x86. Its other one, oneDNN, can be twice as fast at it.
-        if len(weight) > 30_000 and inputs.numel() and inputs.is_cpu and torch.backends.mkl.is_available():
+        # Sampling multiplies a few rows by a large matrix, an awkward shape for MKL, PyTorch's usual matrix library
+        # on x86. For a whole vocabulary its other one, oneDNN, can be twice as fast. Elsewhere, transposing helps.
+        rows = inputs.flatten(0, -2)
+        on_mkl = len(rows) > 0 and inputs.is_cpu and torch.backends.mkl.is_available()
+        if on_mkl and len(weight) > 30_000:
             return nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
+        if on_mkl and len(rows) <= 64 and bias is None:
+            return (weight @ rows.T).T.unflatten(0, inputs.shape[:-1]).clone(memory_format=torch.contiguous_format)
         return nn.functional.linear(inputs, weight, bias)
 
     @staticmethod

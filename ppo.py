@@ -94,9 +94,9 @@ class Config:
     prompt_end_token: str | None = flag(None, "[P3] end each plain prompt with this token")
 
     # 1. Sampling
-    num_updates: int = flag(36, "rollouts in the run")
+    num_updates: int = flag(40, "rollouts in the run")
     batch_size: int = flag(32, "B, the responses in a rollout, over all processes")
-    response_length: int = flag(16, "[G4] T, the most tokens in a response")
+    response_length: int = flag(12, "[G4] T, the most tokens in a response")
     temperature: float = flag(0.7, "[G4] below 1, likely tokens get likelier")
     stop_token: str = flag(PRESET, "[P5] `eos`, `none`, or text that is exactly one token")
     stop_token_id: int | None = flag(None, "[P5] stop at this id instead")
@@ -146,7 +146,7 @@ class Config:
     cliprange: float = flag(0.2, "[P10] how far a probability ratio may usefully move; inf for no limit")
     cliprange_value: float = flag(0.2, "[P10] the same for a value")
     vf_coef: float = flag(0.1, "[P10] the weight of the critic's loss")
-    learning_rate: float = flag(1.5e-4, "Adam's rate at the first update")
+    learning_rate: float = flag(1e-4, "Adam's rate at the first update")
     anneal_lr: bool = flag(True, "[G5] lower the rate in a straight line towards 0")
     adam: Literal["tensorflow", "pytorch"] = flag(PRESET, "[Adam] where epsilon enters the step")
     adam_eps: float = flag(PRESET, "[Adam] epsilon")
@@ -882,14 +882,14 @@ def setup(cfg: Config, reward_funcs: Sequence[Any] | None = None, dataset: Any =
 
 
 def builtin_dataset() -> list[str]:
-    """Openings that could go either way: 32 subjects in 20 frames."""
+    """Openings that lead to a verdict, good or bad: 32 subjects in 20 frames."""
     subjects = """movie, book, hotel, meal, concert, game, trip, party, show, album, lecture, meeting, weekend, museum,
         play, course, flight, new phone, old house, restaurant, interview, festival, story, match, wedding, city,
         service, ending, first day, new job, sequel, holiday"""
-    frames = """The _ was|I thought the _|After the _, I|My sister said the _|Honestly, the _|About the _: it
-        |We talked about the _ and|The critics called the _|Looking back, the _|As for the _, it|I found the _
-        |The _ left me|Everyone says the _ is|The _ turned out|What struck me about the _|In the end the _
-        |He told me that the _|The thing about the _ is|She wrote that the _|Nobody expected the _"""
+    frames = """The _ was|I thought the _ was|After the _, I felt|My sister said the _ was|Honestly, the _ is
+        |About the _: it|We agreed that the _ was|Critics say the _ is|Looking back, the _|As for the _, it
+        |I found the _ to be|The _ made me|Everyone says the _ is|The _ turned out|Frankly, the _ seemed
+        |In the end the _ was|He told me the _ was|To be fair, the _ is|She wrote that the _ was|I admit the _ was"""
     return [frame.strip().replace("_", noun.strip()) for frame in frames.split("|") for noun in subjects.split(",")]
 
 
@@ -1006,10 +1006,14 @@ class LeanLinear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs)
         ctx.weight, ctx.has_bias = weight, bias is not None
-        # A few rows times a whole vocabulary is an awkward shape for MKL, PyTorch's usual matrix library on
-        # x86. Its other one, oneDNN, can be twice as fast at it.
-        if len(weight) > 30_000 and inputs.numel() and inputs.is_cpu and torch.backends.mkl.is_available():
+        # Sampling multiplies a few rows by a large matrix, an awkward shape for MKL, PyTorch's usual matrix library
+        # on x86. For a whole vocabulary its other one, oneDNN, can be twice as fast. Elsewhere, transposing helps.
+        rows = inputs.flatten(0, -2)
+        on_mkl = len(rows) > 0 and inputs.is_cpu and torch.backends.mkl.is_available()
+        if on_mkl and len(weight) > 30_000:
             return nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
+        if on_mkl and len(rows) <= 64 and bias is None:
+            return (weight @ rows.T).T.unflatten(0, inputs.shape[:-1]).clone(memory_format=torch.contiguous_format)
         return nn.functional.linear(inputs, weight, bias)
 
     @staticmethod

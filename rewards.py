@@ -274,7 +274,7 @@ class Config:
     eval_size: int = flag(128, "prompts held out, at most a fifth of them")
 
     # Samples from the model, for normalising and for model-labelled choices
-    response_length: int | None = flag(None, "tokens in a sample; if unset, the data's median, or 16 without data")
+    response_length: int | None = flag(None, "tokens in a sample; if unset, the data's median, or 12 without data")
     temperature: float = flag(0.7, "the temperature that the policy will sample at")
     prompt_prefix: str = flag("", "[G1] text that the policy sees before the prompt, and the reward model does not")
     prompt_suffix: str = flag("", "[G1] the same, after the prompt")
@@ -539,7 +539,7 @@ def label_with_classifier(cfg: Config, policy: Any, tokenizer: Any) -> list[Comp
     labels = {name.lower(): index for index, name in labeller.config.id2label.items()}
     require(cfg.reward_label.lower() in labels, f"{cfg.labeller} has the labels {list(labels)}. Pick a --reward_label.")
 
-    prompts, length = [tokenizer.encode(text) for text in builtin_dataset()], cfg.response_length or 16
+    prompts, length = [tokenizer.encode(text) for text in builtin_dataset()], cfg.response_length or 12
     responses = sample(cfg, policy, tokenizer, [prompt for prompt in prompts for _ in range(4)], length)
     # [P5] Cut at the full stop as ppo.py does, so that the model is trained on the kind of text it will score.
     stop, after = tokenizer.convert_tokens_to_ids("."), length // 4
@@ -584,7 +584,7 @@ def setup(cfg: Config, dataset: Any = None) -> Run:
     needs_samples = cfg.normalize_before or cfg.normalize_after == "samples"
     policy = load_model(transformers.AutoModelForCausalLM, cfg.model, device) if needs_samples or not rows else None
     if not rows:
-        cfg.response_length = cfg.response_length or 16
+        cfg.response_length = cfg.response_length or 12
     rows = rows or label_with_classifier(cfg, policy, tokenizer)
     train_set, eval_set = hold_out(rows, cfg.eval_size)
     say(f"{len(train_set)} comparisons to train on, {len(eval_set)} held out.")
@@ -598,14 +598,14 @@ def setup(cfg: Config, dataset: Any = None) -> Run:
 
 
 def builtin_dataset() -> list[str]:
-    """Openings that could go either way: 32 subjects in 20 frames."""
+    """Openings that lead to a verdict, good or bad: 32 subjects in 20 frames."""
     subjects = """movie, book, hotel, meal, concert, game, trip, party, show, album, lecture, meeting, weekend, museum,
         play, course, flight, new phone, old house, restaurant, interview, festival, story, match, wedding, city,
         service, ending, first day, new job, sequel, holiday"""
-    frames = """The _ was|I thought the _|After the _, I|My sister said the _|Honestly, the _|About the _: it
-        |We talked about the _ and|The critics called the _|Looking back, the _|As for the _, it|I found the _
-        |The _ left me|Everyone says the _ is|The _ turned out|What struck me about the _|In the end the _
-        |He told me that the _|The thing about the _ is|She wrote that the _|Nobody expected the _"""
+    frames = """The _ was|I thought the _ was|After the _, I felt|My sister said the _ was|Honestly, the _ is
+        |About the _: it|We agreed that the _ was|Critics say the _ is|Looking back, the _|As for the _, it
+        |I found the _ to be|The _ made me|Everyone says the _ is|The _ turned out|Frankly, the _ seemed
+        |In the end the _ was|He told me the _ was|To be fair, the _ is|She wrote that the _ was|I admit the _ was"""
     return [frame.strip().replace("_", noun.strip()) for frame in frames.split("|") for noun in subjects.split(",")]
 
 

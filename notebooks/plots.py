@@ -1,10 +1,11 @@
-"""Draw or compare run folders.
+"""Draw run folders, and the pictures that the notebooks use.
 
 python notebooks/plots.py runs/ppo-*                      # score and KL, one line a run
 python notebooks/plots.py runs/a runs/b --metrics ppo/policy/clipfrac --output clip.png
 """
 
 import argparse
+import html
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 Rows = Sequence[Mapping[str, Any]]
@@ -53,19 +55,67 @@ def curves(runs: Mapping[str, Rows], metrics: Sequence[str], window: int = 5) ->
     return figure
 
 
-def spread(variants: Mapping[str, np.ndarray], window: int = 5) -> Figure:
-    """Score against update and against KL. Each array is [seeds, 2, updates]; a band spans the seeds."""
-    figure, (by_update, by_kl) = panels(2)
-    for label, runs in variants.items():
-        scores, kls = np.apply_along_axis(smooth, 2, runs, window).transpose(1, 0, 2)
-        updates = np.arange(1, scores.shape[1] + 1)
-        (line,) = by_update.plot(updates, scores.mean(0), label=f"{label}, {len(runs)} seed{'s' * (len(runs) > 1)}")
-        by_update.fill_between(updates, scores.min(0), scores.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
-        by_kl.plot(kls.T, scores.T, color=line.get_color(), linewidth=1)
-    by_update.set(xlabel="update", ylabel=f"score, mean of the last {window} updates")
-    by_kl.set(xlabel="KL from the reference, a response")
-    by_update.legend(fontsize="small")
+def draw_seeds(axes: Sequence[Any], label: str, runs: Rows, window: int, colour: str) -> None:
+    """Draw score against update, as the seeds' mean in a band that spans them, and against KL, a line a seed."""
+    scores, kls = (np.array([smooth(np.array(run[key], float), window) for run in runs]) for key in ("score", "kl"))
+    updates, (by_update, by_kl) = np.arange(1, scores.shape[1] + 1), axes
+    by_update.plot(updates, scores.mean(0), color=colour, label=label)
+    by_update.fill_between(updates, scores.min(0), scores.max(0), color=colour, alpha=0.2, linewidth=0)
+    by_update.xaxis.get_major_locator().set_params(integer=True)
+    by_update.set(xlabel="update")
+    by_kl.plot(kls.T, scores.T, color=colour, linewidth=1)
+    by_kl.set(xlabel="KL from the reference")
+
+
+def spread(variants: Mapping[str, Rows], window: int = 4) -> Figure:
+    """Draw variants together. Each has a row for each seed, with the lists `score` and `kl`."""
+    figure, axes = panels(2)
+    for number, (label, runs) in enumerate(variants.items()):
+        draw_seeds(axes, f"{label}, {len(runs)} seed{'s' * (len(runs) > 1)}", runs, window, f"C{number}")
+    axes[0].set(ylabel=f"score, mean of the last {window} updates")
+    axes[0].legend(fontsize="small")
     return figure
+
+
+def against_first(variants: Mapping[str, Rows], window: int = 4) -> Figure:
+    """As `spread`, but each variant has a column of its own, with the first variant behind it in grey."""
+    (first, baseline), *others = variants.items()
+    size = (0.6 + 2.2 * len(others), 5)
+    figure, axes = plt.subplots(2, len(others), figsize=size, layout="constrained", sharey=True, squeeze=False)
+    for pair, (label, runs) in zip(axes.T, others, strict=True):
+        draw_seeds(pair, first, baseline, window, "grey")
+        draw_seeds(pair, label, runs, window, "C3")
+        pair[0].set_title(label, color="C3", fontsize="medium")
+    figure.supylabel(f"score, mean of the last {window} updates; grey is {first}", fontsize="medium")
+    return figure
+
+
+def lines(x: Any, series: Mapping[str, Any], xlabel: str, ylabel: str) -> Figure:
+    figure, (axis,) = panels(1)
+    for label, y in series.items():
+        axis.plot(x, y, label=label)
+    axis.set(xlabel=xlabel, ylabel=ylabel)
+    axis.legend()
+    return figure
+
+
+def bars(values: Mapping[str, float], xlabel: str) -> Figure:
+    figure, axis = plt.subplots(figsize=(7, 0.9 + 0.27 * len(values)), layout="constrained")
+    axis.bar_label(axis.barh(list(values), list(values.values())), fmt="%.3g", padding=3)
+    axis.set(xlabel=xlabel)
+    axis.margins(x=0.15, y=0.02)
+    axis.invert_yaxis()
+    return figure
+
+
+def coloured_tokens(tokens: Sequence[str], values: Sequence[float], limit: float) -> str:
+    """Return HTML with each token on red if its value is negative, and on blue if positive. Text stays text."""
+    spans = []
+    for token, value in zip(tokens, values, strict=True):
+        colour = to_hex(plt.colormaps["RdBu"](0.5 + 0.3 * np.clip(value / (limit or 1), -1, 1)))
+        text = html.escape("".join(char if char.isprintable() else repr(char)[1:-1] for char in token))
+        spans.append(f'<span title="{value:.3f}" style="background:{colour};color:black;white-space:pre">{text}</span>')
+    return "".join(spans)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,28 +1,61 @@
-"""The script that runs variants over seeds."""
+"""The script that measures what each detail does."""
 
 import ablations
-from helpers import PROMPTS
+import pytest
+from helpers import PROMPTS, read_jsonl, small, toy_reward
 
+import grpo
 import ppo
 
 
-def test_results_are_stored_reported_and_not_redone(tiny, tmp_path, monkeypatch, capsys):
-    base = dict(model=tiny(), reward_funcs=[tiny("reward")], num_updates=2, batch_size=4, normalize_samples=4)
-    monkeypatch.setattr(ablations, "CURVES", {"ppo": {"default": base, "dropout": base | {"dropout": True}}})
+@pytest.fixture
+def settings(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(ablations, "RESULTS", tmp_path / "results")
     monkeypatch.setattr(ablations, "IMAGES", tmp_path / "images")
-    monkeypatch.setattr(ppo, "builtin_dataset", lambda: PROMPTS)
-    ablations.curves("ppo", [], [1, 2], tmp_path / "runs")
-    ablations.curves("ppo", [], [1, 2], tmp_path / "again")
-    assert not (tmp_path / "again").exists()
+    for script in ppo, grpo:
+        monkeypatch.setattr(script, "builtin_dataset", lambda: PROMPTS)
+    return dict(model=tiny(), reward_funcs=[tiny("reward")], num_updates=3, batch_size=8, learning_rate=1e-3)
+
+
+def test_its_update_is_the_trainers(script, tiny, tmp_path):
+    cfg = small(script, tiny(), output_dir=str(tmp_path), num_updates=3)
+    script.train(cfg, [toy_reward], PROMPTS)
+    run = script.setup(cfg, [toy_reward], PROMPTS)
+    rows = [ablations.one_update(script, run, update)[1] for update in (1, 2, 3)]
+    assert ablations.columns(rows) == ablations.columns(read_jsonl(tmp_path / "metrics.jsonl"))
+
+
+def test_curves_are_stored_extended_reported_and_not_redone(settings, tmp_path, monkeypatch, capsys):
+    variants = {"ppo": {}, "grpo": {"grpo": settings, "dapo": settings | {"preset": "dapo"}}}
+    monkeypatch.setattr(ablations, "VARIANTS", variants)
+    ablations.curves("grpo", [], [1, 2], updates=2)
+    ablations.curves("grpo", [], [1], updates=None)
+    assert [len(run["kl"]) for run in ablations.seeds_of("grpo", "dapo")] == [3, 2]
+    assert ablations.stored("grpo-dapo-1")["kl"][-1] != 0  # although the preset has no reference
+    monkeypatch.delattr(grpo, "setup")
+    ablations.curves("grpo", [], [1, 2], updates=2)
     ablations.report()
-    assert "| dropout | 2 |" in capsys.readouterr().out
-    assert sorted(path.name for path in (tmp_path / "images").iterdir()) == ["ppo-variants.png", "ppo.png"]
+    assert "| dapo |" in capsys.readouterr().out
+    assert [path.name for path in (tmp_path / "images").iterdir()] == ["grpo-variants.png"]
 
 
-def test_every_variant_is_a_valid_run():
-    for name, variants in ablations.CURVES.items():
-        configs = [ablations.SCRIPTS[name].Config(**settings) for settings in variants.values()]
+def test_a_replayed_update_changes_only_with_a_switch(script, settings):
+    replay = ablations.Replay(script, **settings)
+    assert replay.effect() == {"change": 0, "size": 1}
+    assert replay.effect(learning_rate=0.0) == {"change": 1, "size": 0}
+    assert replay.effect(kl_coef=5.0)["change"] > 0.01
+
+
+def test_the_second_epoch_sees_pytorchs_adam_move_further(settings):
+    del settings["learning_rate"]
+    forms = [ablations.second_epoch(adam=form, adam_eps=1e-3, **settings) for form in ("tensorflow", "pytorch")]
+    assert 0 < forms[0]["approxkl"] < forms[1]["approxkl"]
+
+
+def test_every_variant_and_switch_is_valid_and_changes_a_setting(script):
+    name = script.__name__
+    for changes in ablations.VARIANTS[name].values(), [{}, *(dict([pair]) for pair in ablations.SWITCHES[name])]:
+        configs = [script.Config(**change) for change in changes]
         for cfg in configs:
-            ablations.SCRIPTS[name].check_config(cfg)
-        assert len(set(map(repr, configs))) == len(variants)
+            script.check_config(cfg)
+        assert len(set(map(repr, configs))) == len(configs)

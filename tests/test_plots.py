@@ -16,3 +16,8 @@ def test_run_folders_are_drawn_even_while_they_are_written(tmp_path, capsys):
 
 def test_the_running_mean_skips_gaps():
     assert plots.smooth(np.array([1, 3, np.nan, 7]), 2).tolist() == [1, 2, 3, 7]
+
+
+def test_sampled_text_stays_text():
+    markup = plots.coloured_tokens(["<script>", "\x1b[2J"], [1, -1], limit=1)
+    assert "&lt;script&gt;" in markup and "<script>" not in markup and "\x1b" not in markup

@@ -1,0 +1,87 @@
+"""Checks for the notebooks' exercises. Each is a few cases worked by hand. The answers are in solutions.py."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import tensor
+
+# For each function's name: its arguments, what it should return, and a hint for when it does not.
+CASES: dict[str, list[tuple[tuple, Any, str]]] = {
+    "token_rewards": [
+        ((tensor([0.0]), tensor([[-1.0, -2]]), tensor([[-3.0, -1]]), 0.5), [[-1, 0.5]],
+         "A token that the policy likes more than the reference does should pay."),
+        ((tensor([2.0, -1]), torch.zeros(2, 2), torch.zeros(2, 2), 0.5), [[0, 2], [0, -1]],
+         "Only the last token collects the score."),
+    ],
+    "advantages_of": [
+        ((tensor([0.0, 0, 1]), tensor([0.0, 0, 0]), 0.5), [0.25, 0.5, 1], "In which direction does credit flow?"),
+        ((tensor([0.0, 0, 1]), tensor([0.2, 0.6, 0.8]), 0.5), [0.55, 0.3, 0.2], "Nothing follows the last token."),
+    ],
+    "clipped_loss": [
+        ((tensor([1.0, 1.5, 0.5]), tensor([2.0, 2, -2])), [-2, -2.4, 1.6], "Moving far the right way gains no more."),
+        ((tensor([0.5, 1.5]), tensor([2.0, -2])), [-1, 3], "Moving the wrong way is never forgiven by the clip."),
+    ],
+    "positions": [
+        ((tensor([[1, 1, 1, 1], [0, 0, 1, 1]]),), [[0, 1, 2, 3], [0, 0, 0, 1]], "Count the real tokens before each."),
+    ],
+    "whiten_masked": [
+        ((tensor([[1.0, 3]]), tensor([[True, True]])), [[-1, 1]], "Divide the variance by n, as OpenAI did."),
+        ((tensor([[1.0, 3, 0]]), tensor([[True, True, False]])), [[-1, 1, 0]], "Padding should have no vote."),
+    ],
+    "first_adam_step": [
+        ((tensor([1000.0, -1000]), 0.1, 1e-5), [-0.1, 0.1], "A large gradient moves its weight downhill by the rate."),
+        ((tensor([3.1623e-4]), 0.1, 1e-5), [-0.05], "At step 1, epsilon is divided by sqrt(1 - 0.999)."),
+    ],
+    "pair_loss": [
+        ((tensor([3.0, 1, 0]), tensor([3.0, 0, 1])), [0.6931, 0.3133, 1.3133], "Only the difference matters."),
+        ((tensor([0.0]), tensor([200.0])), [200], "sigmoid(-200) rounds to 0. PyTorch has a function for this."),
+    ],
+    "read_scores": [
+        ((tensor([[0.1, 0.2, 0.3]]), tensor([[5, 6, 7]]), tensor([3])), [0.3], "Read the last real token."),
+        ((tensor([[0.1, 0.2, 0.3]]), tensor([[5, 0, 0]]), tensor([2])), [0.2], "This response ends in a real EOS."),
+    ],
+    "gain_and_offset": [
+        ((tensor([1.0, 5]),), [0.5, -1.5], "The offset is added after the gain, and the variance divides by n."),
+    ],
+    "group_advantages": [
+        ((tensor([[1.0, 0, 0, 0], [1, 1, 1, 0]]),), [[1.5, -0.5, -0.5, -0.5], [0.5, 0.5, 0.5, -1.5]],
+         "Each row has its own mean and deviation, and the variance divides by n - 1."),
+        ((tensor([[1.0, 1]]),), [[0, 0]], "A tied group has deviation 0. Add 1e-4 to it."),
+    ],
+    "leave_one_out": [
+        ((tensor([[1.0, 0, 0]]),), [[1, -0.5, -0.5]], "How many others are there?"),
+    ],
+    "gspo_ratio": [
+        ((tensor([[4.0, 1]]).log(), tensor([[True, True]])), [2], "Average the logarithms, not the ratios."),
+        ((tensor([[4.0, 9]]).log(), tensor([[True, False]])), [4], "Leave padding out of the sum and the count."),
+    ],
+    "word_limit": [
+        ((["one two three", "one two three four"], [3, 3]), [1, 0], "The limit itself is allowed."),
+        ((["one", "one"], [None, 0]), [None, 0], "No limit means no opinion, but 0 is a limit."),
+    ],
+    "names_the_day": [
+        ((["It is on Friday.", "It is on Monday."], ["Friday"] * 2), [1, 0], "The right day should still be paid."),
+        ((["Monday Tuesday Wednesday Thursday Friday"], ["Friday"]), [0], "A policy would find this answer soon."),
+    ],
+}  # fmt: skip
+
+
+def agrees(result: Any, expected: Any) -> bool:
+    result = result.tolist() if hasattr(result, "tolist") else result
+    if isinstance(expected, list):
+        alike = isinstance(result, (list, tuple)) and len(result) == len(expected)
+        return alike and all(map(agrees, result, expected))
+    return result is None if expected is None else isinstance(result, (int, float)) and abs(result - expected) < 1e-3
+
+
+def check(function: Callable) -> None:
+    """Try an exercise's function on its cases, and say how it did."""
+    for arguments, expected, hint in CASES[function.__name__]:
+        result = function(*copy.deepcopy(arguments))
+        if not agrees(result, expected):
+            call = f"{function.__name__}({', '.join(map(repr, arguments))})"
+            print("Not written yet." if result is None else f"Not yet: {call}\ngave {result}, not {expected}.\n{hint}")
+            return
+    print("Correct.")

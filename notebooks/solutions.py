@@ -1,0 +1,91 @@
+"""Solutions to the notebooks' exercises. Try them first: each notebook checks your answer and gives a hint."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# ---- 1. One PPO update by hand ---------------------------------------------------------------------------------------
+
+
+def token_rewards(scores: Tensor, logprobs: Tensor, ref_logprobs: Tensor, kl_coef: float) -> Tensor:
+    rewards = -kl_coef * (logprobs - ref_logprobs)
+    rewards[:, -1] += scores
+    return rewards
+
+
+def advantages_of(rewards: Tensor, values: Tensor, lam: float) -> Tensor:
+    # The loop ran forwards, which credits a token with what happened before it was chosen.
+    surprises = rewards + torch.cat([values[1:], torch.zeros(1)]) - values
+    advantages, carried = torch.zeros_like(rewards), torch.zeros(())
+    for t in reversed(range(len(rewards))):
+        advantages[t] = carried = surprises[t] + lam * carried
+    return advantages
+
+
+def clipped_loss(ratio: Tensor, advantages: Tensor) -> Tensor:
+    return torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
+
+
+# ---- 2. The N details ------------------------------------------------------------------------------------------------
+
+
+def positions(mask: Tensor) -> Tensor:
+    return mask.cumsum(1) - mask
+
+
+def whiten_masked(values: Tensor, mask: Tensor) -> Tensor:
+    # The mean and deviation included the padding, so a batch's advantages depended on how short its rows were.
+    real = values[mask]
+    return (values - real.mean()) / real.std(correction=0) * mask
+
+
+def first_adam_step(gradient: Tensor, rate: float, eps: float) -> Tensor:
+    return -rate * gradient / (gradient.abs() + eps / math.sqrt(1 - 0.999))
+
+
+# ---- 3. From preferences to a policy ---------------------------------------------------------------------------------
+
+
+def pair_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
+    return -torch.nn.functional.logsigmoid(chosen - rejected)
+
+
+def read_scores(outputs: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
+    # Looking for the pad id also skipped the real EOS, the one token at which the model was trained to judge.
+    return outputs[torch.arange(len(ids)), lengths - 1]
+
+
+def gain_and_offset(outputs: Tensor) -> tuple[Tensor, Tensor]:
+    gain = 1 / outputs.std(correction=0)
+    return gain, -gain * outputs.mean()
+
+
+# ---- 4. From PPO to GRPO ---------------------------------------------------------------------------------------------
+
+
+def group_advantages(rewards: Tensor) -> Tensor:
+    return (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+
+
+def leave_one_out(rewards: Tensor) -> Tensor:
+    # The others' sum was divided by G. There are G - 1 of them.
+    return rewards - (rewards.sum(1, keepdim=True) - rewards) / (rewards.shape[1] - 1)
+
+
+def gspo_ratio(log_ratio: Tensor, mask: Tensor) -> Tensor:
+    return ((log_ratio * mask).sum(1) / mask.sum(1)).exp()
+
+
+# ---- 5. Your own task ------------------------------------------------------------------------------------------------
+
+
+def word_limit(completions: list[str], limit: list[int | None], **kwargs: Any) -> list[float | None]:
+    return [None if n is None else float(len(text.split()) <= n) for text, n in zip(completions, limit, strict=True)]
+
+
+def names_the_day(completions: list[str], day: list[str], **kwargs: Any) -> list[float]:
+    # Naming every day was paid in full. Pay only when the right day is the only one named.
+    week = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
+    return [float([d for d in week if d in text] == [right]) for text, right in zip(completions, day, strict=True)]
