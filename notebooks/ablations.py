@@ -40,22 +40,23 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     # At one step a rollout nothing is clipped, and several presets are the same algorithm. These take two.
     "grpo": {name: {"preset": name, "num_mini_batches": 2} for name in grpo.PRESETS},
 }
-SWITCHES: dict[str, list[tuple[str, Any]]] = {
+SWITCHES: dict[str, list[dict[str, Any]]] = {
     "ppo": [
-        ("generate_past_stop", False), ("train_past_stop", False), ("score_past_stop", True), ("stop_after", 0),
-        ("missing_stop", "subtract"), ("missing_stop", "ignore"), ("normalize_scores", False),
-        ("temperature_in_logprobs", False), ("position_ids", False), ("dropout", True), ("kl_coef", 0.0),
-        ("kl_target", 0.0), ("kl_estimator", "k3"), ("score_slot", "after_stop"), ("critic", "policy"),
-        ("zero_value_head", False), ("gamma", 0.9), ("lam", 1.0), ("whiten_rewards", False),
-        ("whiten_advantages", False), ("whiten_per_minibatch", False), ("whiten_ddof", 1), ("cliprange", math.inf),
-        ("cliprange_value", math.inf), ("vf_coef", 0.0), ("anneal_lr", False), ("adam", "pytorch"),
-        ("weight_decay", 0.01), ("max_grad_norm", 1.0), ("micro_batch_size", 3),
+        {"generate_past_stop": False}, {"train_past_stop": False}, {"score_past_stop": True}, {"stop_after": 0},
+        {"missing_stop": "subtract"}, {"missing_stop": "ignore"}, {"normalize_scores": False},
+        {"temperature_in_logprobs": False}, {"position_ids": False}, {"dropout": True}, {"kl_coef": 0.0},
+        {"kl_target": 0.0}, {"kl_estimator": "k3"}, {"score_slot": "after_stop"}, {"critic": "policy"},
+        {"zero_value_head": False}, {"gamma": 0.9}, {"lam": 1.0}, {"whiten_rewards": False},
+        {"whiten_advantages": False}, {"whiten_per_minibatch": False}, {"whiten_ddof": 1}, {"cliprange": math.inf},
+        {"cliprange_value": math.inf}, {"vf_coef": 0.0}, {"anneal_lr": False}, {"adam": "pytorch"},
+        {"weight_decay": 0.01}, {"max_grad_norm": 1.0}, {"micro_batch_size": 3},
     ],
     "grpo": [
-        ("baseline", "leave_one_out"), ("baseline", "none"), ("advantage_scale", "batch"), ("advantage_scale", "none"),
-        ("loss_average", "token"), ("loss_average", "constant"), ("ratio_level", "sequence"),
-        ("ratio_level", "product"), ("clip_low", 0.1), ("clip_high", 0.28), ("cispo_cap", 5.0), ("kl_coef", 0.0),
-        ("kl_in", "reward"), ("mask_truncated", True), ("overlong_buffer", 2), ("share_prompts", False),
+        {"baseline": "leave_one_out"}, {"baseline": "none", "advantage_scale": "none"}, {"advantage_scale": "batch"},
+        {"advantage_scale": "none"}, {"loss_average": "token"}, {"loss_average": "constant"},
+        {"ratio_level": "sequence"}, {"ratio_level": "product"}, {"clip_low": 0.1}, {"clip_high": 0.28},
+        {"cispo_cap": 5.0}, {"kl_coef": 0.0}, {"kl_in": "reward"}, {"mask_truncated": True}, {"overlong_buffer": 2},
+        {"share_prompts": False},
     ],
 }  # fmt: skip
 
@@ -175,7 +176,7 @@ class Replay:
 
 def switches(name: str, **settings: Any) -> None:
     results = stored(f"{name}-switches")
-    wanted = {f"--{flag} {str(value).lower()}": {flag: value} for flag, value in SWITCHES[name]}
+    wanted = {" ".join(f"--{k} {v}".lower() for k, v in change.items()): change for change in SWITCHES[name]}
     if missing := [label for label in wanted if label not in results]:
         replay = Replay(SCRIPTS[name], **settings)
         for label in missing:

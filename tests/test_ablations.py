@@ -52,10 +52,10 @@ def test_the_second_epoch_sees_pytorchs_adam_move_further(settings):
     assert 0 < forms[0]["approxkl"] < forms[1]["approxkl"]
 
 
-def test_every_variant_and_switch_is_valid_and_changes_a_setting(script):
+def test_every_variant_and_switch_is_valid_and_changes_a_setting(script, settings):
     name = script.__name__
-    for changes in ablations.VARIANTS[name].values(), [{}, *(dict([pair]) for pair in ablations.SWITCHES[name])]:
-        configs = [script.Config(**change) for change in changes]
+    for changes in ablations.VARIANTS[name].values(), [{}, *ablations.SWITCHES[name]]:
+        configs = [script.Config(**settings | change) for change in changes]
         for cfg in configs:
-            script.check_config(cfg)
+            script.setup(cfg)
         assert len(set(map(repr, configs))) == len(configs)
