@@ -45,7 +45,7 @@ def updates(name: str, count: int, **settings: Any) -> list[tuple[float, float]]
 
 
 def stopping() -> None:
-    cfg = ppo.Config("trl", GPT2, stop_token=".", stop_after=0, response_length=56, critic="shared", device="cpu")
+    cfg = ppo.Config("trl", GPT2, stop_token=".", stop_after=0, response_length=69, critic="shared", device="cpu")
     run = ppo.setup(cfg, [arbitrary_reward])
     seconds: dict[bool, list[float]] = {True: [], False: []}
     lengths = []

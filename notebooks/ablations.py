@@ -145,7 +145,8 @@ class Replay:
     """
 
     def __init__(self, script: Any, **settings: Any) -> None:
-        self.script, self.settings = script, {"batch_size": 16, "num_mini_batches": 2} | settings
+        size = 16 if script is ppo else 32  # With fewer groups, a whole minibatch is often tied.
+        self.script, self.settings = script, {"batch_size": size, "num_mini_batches": 2} | settings
         run = script.setup(script.Config(**self.settings))
         for update in 1, 2:
             one_update(script, run, update)
