@@ -20,6 +20,8 @@ Each variant changes a line or two, tagged with its name: [GRPO] arXiv 2402.0330
 [DAPO] 2503.14476, [GSPO] 2507.18071, [CISPO] 2506.13585, [RLOO] 2402.14740. Tags such as [G4] mark
 details that carry over from OpenAI's PPO of 2019, as numbered in "The N Implementation Details of RLHF with PPO".
 
+Start reading at `train`, and come back to `Config` as you meet each setting.
+
     python grpo.py                                # SmolLM2 learns to answer sums, in about five minutes
     python grpo.py --preset dapo --num_epochs 2   # another recipe, with steps enough for clipping to act
 """
@@ -83,7 +85,7 @@ class Config:
     prompt_column: str = flag("prompt", "the column that holds text or chat messages")
     solution_column: str | None = flag(None, "the column that reward functions receive as `solution`")
     chat_template: bool = flag(False, "send each plain prompt as a user's chat message")
-    max_prompt_length: int = flag(256, "[G2] P; longer text is cut, longer chats are skipped")
+    max_prompt_length: int = flag(256, "[G2] P, a prompt's most tokens; longer text is cut, longer chats are skipped")
     prompt_prefix: str = flag("", "text before each plain prompt")
     prompt_suffix: str = flag("", "text after each plain prompt")
 
@@ -122,7 +124,9 @@ class Config:
     num_epochs: int = flag(1, "passes over a rollout")
     num_mini_batches: int = flag(1, "optimiser steps in a pass")
     loss_average: Literal["sequence", "token", "constant"] = flag(PRESET, "[Dr. GRPO, DAPO] how tokens are weighed")
-    ratio_level: Literal["token", "sequence", "product"] = flag(PRESET, "[GSPO, RLOO] see `importance_ratio`")
+    ratio_level: Literal["token", "sequence", "product"] = flag(
+        PRESET, "[GSPO, RLOO] a ratio for each token, or one for a response: their geometric mean or their product"
+    )
     clip_low: float = flag(PRESET, "how far below 1 a ratio may usefully fall")
     clip_high: float = flag(PRESET, "[DAPO] how far above 1 it may usefully rise")
     cispo_cap: float = flag(PRESET, "[CISPO] cap the ratio here instead of clipping the loss; 0 clips the loss")
@@ -488,11 +492,13 @@ def score(run: Run, rollout: Rollout) -> Rollout:
 
 def replace_tied_groups(run: Run, rollout: Rollout, update: int) -> Rollout:
     """Under dynamic sampling, swap the groups that can teach nothing for new ones."""
-    # [DAPO] If a group is all right or all wrong, no response beats another and its advantages are 0. As the
+    # [DAPO] If a group is all right or all wrong, no score beats another, so the scores teach nothing. As the
     # policy improves, more groups are all right, and the batch that really counts shrinks. So sample new
     # prompts until it is full. The rounds are bounded: on a solved or hopeless task they would never end.
     cfg = run.cfg
-    for attempt in range(1, cfg.max_sampling_rounds if cfg.dynamic_sampling and not cfg.replay else 1):
+    if not cfg.dynamic_sampling or cfg.replay:
+        return rollout
+    for attempt in range(1, cfg.max_sampling_rounds):
         if not is_tied(rollout.scores.view(-1, cfg.num_generations)).any():
             break
         pool = concatenate([rollout, score(run, sample(run, next_groups(run), (update, attempt)))])
@@ -524,7 +530,7 @@ def assign_rewards(run: Run, rollout: Rollout) -> Rollout:
             rewards = rewards - cfg.kl_coef * kl
 
     # A response without a score is not a response that scored 0, so it is masked whole.
-    # [DAPO] One that was cut off may be masked too: its reasoning could be sound. It still counts in the mean.
+    # [DAPO] One that was cut off may be masked too: its reasoning could be sound. It stays in its group's mean.
     trained = ~rewards.isnan()
     if cfg.mask_truncated:
         trained &= rollout.stopped

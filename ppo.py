@@ -11,10 +11,11 @@ A frozen copy of it is the reference, pi_ref. Each update does this:
     1. sample     The policy writes one response to each of B prompts. Together they are a rollout.
     2. score      A reward model, or any Python function, gives each response one number.
     3. reward     Each token pays for straying from the reference, and the last one collects the score.
-                  Straying is measured by the KL divergence: the mean of log pi(y) - log pi_ref(y).
+                  Straying is measured by the KL divergence: the mean of log pi(y) - log pi_ref(y)
+                  over the tokens y that the policy samples.
     4. estimate   A critic predicts the reward still to come. A token's advantage is how much better
                   things went after it than the critic expected.
-    5. optimize   For a few epochs, make tokens with a positive advantage likelier and the others rarer,
+    5. optimize   For a few steps, make tokens with a positive advantage likelier and the others rarer,
                   but not by much, and teach the critic to predict better.
 
 Shapes:  B responses    P prompt tokens    T response tokens    V vocabulary    D hidden size
@@ -23,6 +24,8 @@ Shapes:  B responses    P prompt tokens    T response tokens    V vocabulary    
 Tags such as [P9] follow the blog post "The N Implementation Details of RLHF with PPO" (Huang, Liu and
 von Werra), which describes OpenAI's original code of 2019: G is general, R the reward model, P the policy.
 [N+23] is detail 23 of its sequel, the "N+" paper (arXiv 2403.17031). TRL is Hugging Face's trainer library.
+
+Start reading at `train`, and come back to `Config` as you meet each setting.
 
     python ppo.py                                   # distilgpt2 learns to be positive, in about five minutes
     python ppo.py --temperature_in_logprobs false   # the same run with one detail wrong
@@ -87,7 +90,7 @@ class Config:
     prompt_column: str = flag("prompt", "the column that holds text or chat messages")
     solution_column: str | None = flag(None, "the column that reward functions receive as `solution`")
     chat_template: bool = flag(False, "send each plain prompt as a user's chat message")
-    max_prompt_length: int = flag(16, "[G2] P; longer text is cut, longer chats are skipped")
+    max_prompt_length: int = flag(16, "[G2] P, a prompt's most tokens; longer text is cut, longer chats are skipped")
     prompt_prefix: str = flag("", "[G1] text before each plain prompt")
     prompt_suffix: str = flag("", "[G1] text after each plain prompt")
     prompt_start_token: str | None = flag(None, "[P3] begin each plain prompt after this token")
@@ -103,9 +106,9 @@ class Config:
     stop_after: int = flag(None, "[P5] ignore earlier stops; if unset, T/4 for the full stop and otherwise 0")
     generate_past_stop: bool = flag(PRESET, "[G4] sample all T tokens, even after the stop")
     train_past_stop: bool = flag(PRESET, "[P5] train on the tokens after the stop, if there are any")
-    temperature_in_logprobs: bool = flag(True, "[P1] false is a mistake")
+    temperature_in_logprobs: bool = flag(True, "[P1] divide by the temperature there too; false is a mistake")
     position_ids: bool = flag(True, "[G3] positions skip padding; false is a mistake")
-    dropout: bool = flag(False, "[P4] true is a mistake")
+    dropout: bool = flag(False, "[P4] leave dropout on; true is a mistake")
 
     # 2. Scoring
     reward_funcs: Sequence[str] = flag(
@@ -116,9 +119,11 @@ class Config:
     reward_label: str = flag("positive", "the label to reward, of a classifier that has several")
     score_bare_prompt: bool = flag(PRESET, "[G1] rewards see the prompt without its prefix and suffix")
     score_past_stop: bool = flag(False, "[P5] rewards see the tokens after the stop too")
-    missing_stop: Literal["replace", "subtract", "ignore"] = flag(PRESET, "[P5] score = -penalty, or -= it")
+    missing_stop: Literal["replace", "subtract", "ignore"] = flag(
+        PRESET, "[P5] if a response never stops, replace its score by minus the penalty, or subtract the penalty"
+    )
     missing_stop_penalty: float = flag(1.0, "[P5] the cost of a response that never stops")
-    normalize_scores: bool = flag(PRESET, "[R3] scale scores so that the reference's have mean 0, deviation 1")
+    normalize_scores: bool = flag(PRESET, "[R3] give the reference's scores mean 0, standard deviation 1")
     normalize_samples: int = flag(128, "[R3] responses sampled to fix that scale")
 
     # 3. Rewards
@@ -181,6 +186,7 @@ class Config:
         return cls(preset=name, **overrides)
 
 
+# A preset sets the algorithm, never the sizes or the learning rate. The first is that of
 # OpenAI's lm-human-preferences (Ziegler et al. 2019), the code that the blog describes.
 OPENAI_2019 = {
     "stop_token": ".",
@@ -554,8 +560,8 @@ def score(run: Run, rollout: Rollout) -> Rollout:
 def fit_score_scale(run: Run) -> tuple[float, float]:
     """Return the gain and bias that give the untrained policy's scores mean 0 and deviation 1."""
     # [R3] A reward's scale is arbitrary, but the KL price and the missing-stop penalty are not. Once scores
-    # are normalised, -1 means "a deviation worse than usual" for any reward. The samples are scored raw,
-    # with no cut and no penalty. A reward that never varies has no scale to fix, and is only shifted.
+    # are normalised, -1 means "a standard deviation worse than usual" for any reward. The samples are scored
+    # raw, with no cut and no penalty. A reward that never varies has no scale to fix, and is only shifted.
     rollout = sample(run, next_prompts(run, run.cfg.normalize_samples), "normalize")
     run.prompts_drawn = 0
     scores = call_rewards(run, rollout, rollout.sampled).scores
@@ -593,6 +599,8 @@ def adapt_kl_coef(cfg: Config, kl_coef: float, kl: float) -> float:
     # rises while the KL from the reference is above the target, and falls while it is below:
     #
     #     kl_coef *= 1 + clip(kl / target - 1, -0.2, 0.2) * batch_size / horizon
+    #
+    # It is made for long runs. In the default one the price moves by under 3%, unless you lower the horizon.
     if cfg.kl_target == 0:
         return kl_coef
     error = min(max(kl / cfg.kl_target - 1, -0.2), 0.2)
@@ -626,9 +634,10 @@ def estimate_advantages(cfg: Config, rollout: Rollout) -> Rollout:
 def optimize(run: Run, rollout: Rollout, update: int) -> dict[str, float]:
     """Train on one rollout, and return the mean statistics of its steps. Updates count from 1."""
     cfg, steps = run.cfg, []
-    # [P7] Sampling is slow, so a rollout is used for several epochs, each in a new order. There are three
-    # sizes of batch. The rollout is what was sampled. A minibatch makes one optimiser step. A micro-batch
-    # is what fits in memory: their gradients add up, so their size changes nothing but speed.
+    # [P7] Sampling is slow, so OpenAI used each rollout for four epochs, each in a new order. On a CPU training
+    # costs as much as sampling, so our default is one.
+    # There are three sizes of batch. The rollout is what was sampled. A minibatch makes one optimiser step. A
+    # micro-batch is what fits in memory: their gradients add up, so their size changes nothing but speed.
     for epoch in range(cfg.num_epochs):
         order = torch.from_numpy(random_for(cfg.seed, "epoch", update, epoch).permutation(len(rollout)))
         for rows in order.tensor_split(cfg.num_mini_batches):
@@ -669,22 +678,23 @@ def compute_loss(run: Run, batch: Rollout, minibatch: Rollout) -> tuple[Tensor, 
 
     # Sums are divided by the tokens of the whole minibatch. A mean within each micro-batch would give a
     # token more weight when its neighbours are short, and the result would depend on the memory at hand.
-    tokens, slots = minibatch.mask.sum(), minibatch.value_mask.sum()
+    num_tokens, num_slots = minibatch.mask.sum(), minibatch.value_mask.sum()
     # [P10] One loss, one optimiser. There is no entropy bonus: the KL penalty already keeps the policy varied.
-    loss = policy_losses.sum() / tokens + cfg.vf_coef * value_losses.sum() / slots
+    loss = policy_losses.sum() / num_tokens + cfg.vf_coef * value_losses.sum() / num_slots
 
     with torch.no_grad():
-        squared_error = (values - returns).square().sum() / slots
+        squared_error = (values - returns).square().sum() / num_slots
         return_variance = masked_moments(minibatch.returns, minibatch.value_mask, ddof=0)[1]
         return loss, {
-            "ppo/loss/policy": policy_losses.sum() / tokens,
-            "ppo/loss/value": value_losses.sum() / slots,
-            "ppo/policy/entropy": -vocabulary.exp().mul_(vocabulary).sum().cpu() / tokens,
-            "ppo/policy/approxkl": 0.5 * log_ratio.square().sum() / tokens,
-            "ppo/policy/clipfrac": policy_clipped.sum() / tokens,
-            "ppo/val/clipfrac": value_clipped.sum() / slots,
+            "ppo/loss/policy": policy_losses.sum() / num_tokens,
+            "ppo/loss/value": value_losses.sum() / num_slots,
+            "ppo/policy/entropy": -vocabulary.exp().mul_(vocabulary).sum().cpu() / num_tokens,
+            "ppo/policy/approxkl": 0.5 * log_ratio.square().sum() / num_tokens,
+            "ppo/policy/clipfrac": policy_clipped.sum() / num_tokens,
+            "ppo/val/clipfrac": value_clipped.sum() / num_slots,
             "ppo/val/error": squared_error,
-            "ppo/val/var_explained": value_mask.sum() / slots - squared_error / return_variance,
+            # 1 - error / variance, where even the 1 is shared out among the micro-batches.
+            "ppo/val/var_explained": value_mask.sum() / num_slots - squared_error / return_variance,
         }
 
 

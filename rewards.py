@@ -14,7 +14,7 @@ Part 2 is for qualities that no rule can check. People cannot put a steady numbe
 say which of a few texts is best. A reward model learns the numbers that would explain those choices:
 
     1. build       Take a language model, and replace its output layer with a head that gives one number.
-    2. normalize   Scale the numbers to mean 0 and deviation 1.
+    2. normalize   Scale the numbers to mean 0 and standard deviation 1.
     3. fit         Treat the scores of a prompt's responses as logits, and the choice as the right class.
     4. normalize   Again, since choices fix only the differences between scores.
 
@@ -175,7 +175,8 @@ def _grade(text: str, solution: Any) -> float | None:
     """Compare a response's final answer with a solution."""
     solution = "" if solution is None else str(solution)
     marked = _marked_answer(solution)
-    expected = _plain_number(marked or solution)
+    equation = re.search(r"(?<![a-zA-Z])[a-z] *[-+^][^=]{0,99}=", marked or solution)  # x + y = 25 does not mean 25.
+    expected = None if equation else _plain_number(marked or solution)
     in_words = re.search(r"[^\W\d]{2,}\s|A:", solution) and not re.search(r"[\\^]", _tidy(solution))
     if expected is None and marked is None and in_words:
         expected = _last_number(solution)
@@ -204,10 +205,13 @@ def _marked_answer(text: str) -> str | None:
 
 
 def _tidy(text: str) -> str:
-    """Remove the typography from round numbers: Markdown, currency, and LaTeX's spacing and fractions."""
+    """Remove the typography that surrounds numbers: Markdown, currency, and LaTeX's spacing and fractions."""
     text = text.replace("\u2212", "-").replace("\u2013", "-").replace("{,}", ",")
     text = re.sub(r"(?<=\d)(\\,|[\u00a0\u2009\u202f])(?=\d{3})", ",", text)
+    text = re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text)
     text = re.sub(r"\\[dt]?frac(?:\{(-?\d+)\}\{(\d+)\}|(\d)(\d))", r"\1\3/\2\4", text)
+    mixed = r"(?<![\d.,/])(\d{1,9}) (\d{1,9})/(\d{1,9})\b"  # 2 1/2 is 5/2
+    text = re.sub(mixed, lambda m: f"{int(m[1]) * int(m[3]) + int(m[2])}/{m[3]}", text)
     return re.sub(r"\\?[$€£%]|\\[!,;() ]|\^\{?\\circ\}?|°|`|(?<![\d*])\*+|(?<!\*)\*+(?![\d*])", "", text)
 
 
@@ -340,7 +344,7 @@ class Comparison:
 
 @dataclass
 class Run:
-    """The model and data that the stages share. `setup`, below the banner, loads them."""
+    """The model and data that the stages share. `setup`, below the last banner, loads them."""
 
     cfg: Config
     tokenizer: Any

@@ -19,6 +19,12 @@ import rewards
 SCRIPTS = {script.__name__: script for script in (ppo, grpo, rewards)}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
+FLAGS_INTRO = """# Every flag
+
+`--a_b` and `--a-b` both work, and booleans take `true` or `false`. Where the preset decides, the default is
+given for each. [The details](details.md) explains the tags. B is the batch, G the group size, P the prompt's tokens,
+T the response's tokens and D the hidden size.
+"""
 
 
 def flags_page():
@@ -26,10 +32,7 @@ def flags_page():
         text = " ".join(value) if isinstance(value, tuple) else str(value)
         return "" if value in (None, "", ()) else f"`{text.lower() if isinstance(value, bool) else text}`"
 
-    page = (
-        "# Every flag\n\n`--a_b` and `--a-b` both work, and booleans take `true` or `false`. Where the preset decides,"
-    )
-    page += " the default is\ngiven for each. [The details](details.md) explains the tags.\n"
+    page = FLAGS_INTRO
     for name, script in SCRIPTS.items():
         page += f"\n## {name}.py\n\n| flag | default | meaning |\n|---|---|---|\n"
         for spec in fields(script.Config):

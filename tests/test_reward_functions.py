@@ -41,6 +41,9 @@ def wrap(request):
         (r"\boxed{x = -\dfrac{1}{2}}", "-0.5"),
         (r"\boxed{50\%}", "50"),
         ("about .5", "1/2"),
+        (r"\boxed{-2.5}", r"-2\frac{1}{2}"),
+        ("She needs 2 1/2 cups", 2.5),
+        ("It is 5", "2 + 3 = 5"),
         ("#### 1) Add the eggs\nTotal 5", 5),
         (r"\boxed{18\text{ cm}^2}", 18),
         (r"\boxed{\textbf{18}}", "18 km/h"),
@@ -67,7 +70,7 @@ def test_right_answers(text, solution, monkeypatch):
         ("-3", 3), ("3", -3), ("1, 2, 3, 4, 5", 3), ("1,2,3", 123), ("", 0), ("no idea", 1), ("1/0", 1), ("180", 18),
         (r"\boxed{2\sqrt{3}}", 3), (r"\boxed{2^3}", 3), (r"\boxed{3, 4}", 4), (r"\boxed{}, 4", 4), ("1/2", 2),
         ("9" * 5000, 9), ("10000000000000001", 10**16), ("#### 41 and not 42", 42), (r"\boxed{5 million}", 5),
-        (r"\boxed{2 x}", 2),
+        (r"\boxed{2 x}", 2), (r"\boxed{2\frac{1}{2}}", 10.5), ("2 1/2", 0.5),
     ],
     ids=lambda value: str(value)[:20],
 )  # fmt: skip
@@ -97,6 +100,8 @@ def test_no_text_raises_or_matches_two_numbers(text):
 def test_symbolic_answers(tmp_path):
     pytest.importorskip("math_verify")
     assert grade(r"so \boxed{1 + x^2}", "x^2+1") == grade(r"\boxed{\sqrt{8}}", r"2\sqrt{2}") == 1
+    circle = "x^2 + y^2 = 25"
+    assert (grade(r"\boxed{y^2 + x^2 = 25}", circle), grade(r"\boxed{x + y = 25}", circle)) == (1, 0)
     assert grade(r"\boxed{2}", r"\sqrt{2}") == grade("no box", r"\sqrt{2}") == 0
     assert grade("It is 5.", r"The answer is $\frac{\pi}{5}$ here") == grade("2", "2 x^3") == 0
     assert grade(rf"\boxed{{open('{tmp_path}/ran', 'w')}}", r"\sqrt{2}") == 0
