@@ -86,7 +86,9 @@ def against_first(variants: Mapping[str, Rows], window: int = 4) -> Figure:
         draw_seeds(pair, first, baseline, window, "grey")
         draw_seeds(pair, label, runs, window, "C3")
         pair[0].set_title(label, color="C3", fontsize="medium")
-    figure.supylabel(f"score, mean of the last {window} updates; grey is {first}", fontsize="medium")
+    figure.suptitle(f"Grey is {first}. Each point is the mean of the last {window} updates.", fontsize="medium")
+    for axis in axes[:, 0]:
+        axis.set(ylabel="score")
     return figure
 
 
