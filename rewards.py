@@ -970,7 +970,7 @@ def save(run: Run, folder: Path, metrics: list[dict], results: dict[str, float],
     with torch.no_grad():
         run.model.score.weight.mul_(run.gain)
         run.gain.fill_(1)
-    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "datasets")}
+    versions = {"torch": torch.__version__} | {n: importlib.metadata.version(n) for n in ("transformers", "datasets")}
     labels = f"model-labelled by {run.cfg.labeller}" if model_labelled else "from the data set"
     record = asdict(run.cfg) | {"labels": labels, "held_out": results | {"comparisons": len(run.eval_set)}}
     record |= {"versions": versions, "format_version": FORMAT_VERSION}
