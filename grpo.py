@@ -1529,9 +1529,8 @@ def open_log(run: Run, folder: Path) -> Log:
     trackers = {}
     if rank() == 0:
         folder.mkdir(parents=True, exist_ok=True)
-        versions = {"torch": torch.__version__} | {
-            n: importlib.metadata.version(n) for n in ("transformers", "datasets")
-        }
+        versions = {name: importlib.metadata.version(name) for name in ("transformers", "datasets")}
+        versions["torch"] = torch.__version__  # Unlike its metadata, this names the CUDA build.
         settings = asdict(cfg) | {"reward_names": list(run.rewards), "versions": versions}
         text = to_json(settings | {"format_version": FORMAT_VERSION}, indent=2)
         write_then_rename(folder / "config.json", lambda path: path.write_text(text + "\n"))
