@@ -106,7 +106,7 @@ class Config:
     stop_after: int = flag(None, "[P5] ignore earlier stops; if unset, T/4 for the full stop and otherwise 0")
     generate_past_stop: bool = flag(PRESET, "[G4] sample all T tokens, even after the stop")
     train_past_stop: bool = flag(PRESET, "[P5] train on the tokens after the stop, if there are any")
-    temperature_in_logprobs: bool = flag(True, "[P1] divide by the temperature there too; false is a mistake")
+    temperature_in_logprobs: bool = flag(True, "[P1] log-probabilities use the temperature; false is a mistake")
     position_ids: bool = flag(True, "[G3] positions skip padding; false is a mistake")
     dropout: bool = flag(False, "[P4] leave dropout on; true is a mistake")
 
