@@ -56,42 +56,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import rlhf_support.names  # Missing? In a clone of plain-rlhf: `pip install .`, or `python -m rlhf_support.bundle`
-from rlhf_support.console import require, say, warn
-from rlhf_support.episodes import Turns
-from rlhf_support.loading import check_sampler, for_evaluation, load_run, run_command
-from rlhf_support.logs import evaluation_is_due, open_log, record, record_evaluation, save_if_due, updates_left
-from rlhf_support.metrics import held_out_metrics, response_metrics, sampler_metrics
-from rlhf_support.models import load_reference
-from rlhf_support.passes import Reader, adapt_inputs, predict
-from rlhf_support.processes import (
-    make_optimizer,
-    map_rows,
-    my_share,
-    same_random_numbers,
-    start_update,
-    step_if_finite,
-    sum_over_processes,
-)
-from rlhf_support.prompts import next_prompts, pad_prompts
-from rlhf_support.replay import pad_responses, recorded_rows
-from rlhf_support.rows import (
-    Example,
-    Rollout,
-    as_chat,
-    average,
-    concatenate,
-    in_last_turn,
-    longest,
-    policy_tokens,
-    random_for,
-    unflatten,
-)
-from rlhf_support.run_folder import choose_folder
-from rlhf_support.scoring import call_rewards
-from rlhf_support.settings import apply_preset, can_stop, check_config, defaults, flag, parse_flags
-from rlhf_support.speed import speed_ups
-from rlhf_support.stops import find_stop_ids, text_stops
+from rlhf_support import console, data, models, rollouts, runs, scoring, settings  # Missing? `pip install .` in a clone
+from rlhf_support.console import InputError, require  # noqa: F401
+from rlhf_support.data import next_prompts
+from rlhf_support.models import map_rows
+from rlhf_support.rollouts import Example, Rollout, first_n, last_true, random_for  # noqa: F401
+from rlhf_support.scoring import response_texts, turn_texts  # noqa: F401
+from rlhf_support.settings import flag
 
 
 @dataclass
@@ -203,7 +174,7 @@ class Config:
     keep_null_keys: bool = flag(False, "keep the keys that Arrow adds to tools; resuming an older run sets this")
 
     def __post_init__(self) -> None:
-        apply_preset(self, PRESETS)
+        settings.apply_preset(self, PRESETS)
         if self.overlong_buffer is None:
             self.overlong_buffer = self.response_length // 5 if self.preset == "dapo" else 0
 
@@ -214,7 +185,7 @@ class Config:
 
 # A preset is a dict of settings that reproduces one paper. It may hold any setting, though ours leave out the
 # sizes and the learning rate.
-GRPO = defaults(
+GRPO = settings.defaults(
     Config,
     """stop_token dynamic_sampling kl_coef kl_in mask_truncated baseline advantage_scale
     loss_average ratio_level clip_low clip_high cispo_cap""",
@@ -242,28 +213,30 @@ def train(
     environment: Any = None,
 ) -> "Run":
     """Run GRPO and fill a run folder. The other arguments are objects to use in place of the names in `cfg`."""
-    cfg, folder = choose_folder(cfg, "grpo", OLDER_RUNS)
+    cfg, folder = runs.choose_folder(cfg, "grpo", OLDER_RUNS)
     run = setup(cfg, reward_funcs, dataset, model, tokenizer, environment)
-    with open_log(run, cfg, folder, globals().get("__file__"), OLDER_RUNS) as log:
+    with runs.open_log(run, cfg, folder, globals().get("__file__"), OLDER_RUNS) as log:
         if log.extended and cfg.anneal_lr:
             rate = learning_rate_at(cfg, run.updates_done + 1)
-            say(f"The learning rate now anneals over {cfg.num_updates} updates, so it goes back up to {rate:.2g}.")
-        if evaluation_is_due(run, 0):
-            record_evaluation(log, 0, evaluate(run))
+            console.say(
+                f"The learning rate now anneals over {cfg.num_updates} updates, so it goes back up to {rate:.2g}."
+            )
+        if runs.evaluation_is_due(run, 0):
+            runs.record_evaluation(log, 0, evaluate(run))
 
-        for update in updates_left(run, log):  # 1, 2, ..., num_updates
+        for update in runs.updates_left(run, log):  # 1, 2, ..., num_updates
             rollout, metrics = one_update(run, update)
-            record(run, log, update, rollout, metrics)
-            if evaluation_is_due(run, update):
-                record_evaluation(log, update, evaluate(run))
-            save_if_due(run, log, update)
+            runs.record(run, log, update, rollout, metrics)
+            if runs.evaluation_is_due(run, update):
+                runs.record_evaluation(log, update, evaluate(run))
+            runs.save_if_due(run, log, update)
     return run
 
 
 def one_update(run: "Run", update: int, rollout: Rollout | None = None) -> tuple[Rollout, dict[str, float]]:
     """Go through the five stages, and return the rollout and the metrics. You may pass in the result of stage 1."""
     started = time.perf_counter()
-    start_update(run.cfg, update)
+    models.start_update(run.cfg, update)
     if rollout is None:
         rollout = sample(run, next_groups(run), update)  # 1
     rollout = score(run, rollout)  # 2
@@ -273,7 +246,7 @@ def one_update(run: "Run", update: int, rollout: Rollout | None = None) -> tuple
     rollout = estimate_advantages(run.cfg, rollout)  # 4
     metrics |= optimize(run, rollout, update)  # 5
 
-    metrics |= kl_metrics(run, rollout) | sampler_metrics(run, rollout)
+    metrics |= kl_metrics(run, rollout) | runs.sampler_metrics(run, rollout)
     return rollout, metrics | {"time/update": time.perf_counter() - started}
 
 
@@ -337,11 +310,11 @@ def sample(run: Run, examples: list[Example], key: object) -> Rollout:
     """Sample one response to each prompt. `key`, such as the update's number, seeds the random numbers."""
     cfg = run.cfg
     if cfg.replay:
-        return make_rollout(run, examples, recorded_rows(examples), key)
+        return make_rollout(run, examples, data.recorded_rows(examples), key)
     # [G2] Prompts are padded on the left, so that every response starts in the same column. Much code finds the
     # padding again by its id. If that id is also EOS, the end-of-sequence token, a real EOS is then hidden from
     # the loss. Our masks come from lengths, so the padding's id does not matter.
-    rollout = pad_prompts(run, examples, key)
+    rollout = data.pad_prompts(run, examples, key)
     # [G6] Processes that share a seed would all make the same draws, so OpenAI gave each its own seed. We draw a
     # random number for every row and position in advance, so it does not matter which process samples a row.
     uniform = random_for(cfg.seed, "sample", key).random((len(examples), cfg.response_length), np.float32)
@@ -362,8 +335,8 @@ def generate(run: Run, batch: Rollout) -> Rollout:
     run = replace(run, stop_ids=run.stop_ids.to(run.policy.device))
     nothing_written = batch.with_columns(response_ids=batch.prompt_ids[:, :0])
     # The reader feeds the policy, first the prompts and then each new token, and keeps what has been written.
-    reader = Reader(run, batch, model_inputs(run, run.policy, nothing_written, width=1))
-    turns = Turns(run, batch)
+    reader = models.Reader(run, batch, model_inputs(run, run.policy, nothing_written, width=1))
+    turns = scoring.Turns(run, batch)
     for t in range(cfg.response_length):
         logits = reader.next_logits()  # [B, V]
         # [G4] Each token is a plain draw from softmax(logits / temperature), and the loss assumes so. The library's
@@ -379,7 +352,7 @@ def generate(run: Run, batch: Rollout) -> Rollout:
         finished = turns.end_turns(reader.rows, is_stop(run, reader.ids)[reader.rows, t])
         # [G4] OpenAI's code always samples T tokens, even past the token that ends a response. If what follows that
         # stop token is not trained on, a finished row can leave the batch, which only saves time.
-        if can_stop(cfg) and not cfg.generate_past_stop and reader.drop_rows(finished) == 0:
+        if settings.can_stop(cfg) and not cfg.generate_past_stop and reader.drop_rows(finished) == 0:
             break
     return turns.add_columns(reader.result())
 
@@ -393,7 +366,7 @@ def is_stop(run: Run, response_ids: Tensor) -> Tensor:
 
 def find_stops(run: Run, rollout: Rollout) -> Rollout:
     """Find where each response ends: with the first stop of its last turn or, if it has none, where sampling ended."""
-    stops = (is_stop(run, rollout.response_ids) | text_stops(run, rollout)) & in_last_turn(rollout)
+    stops = (is_stop(run, rollout.response_ids) | data.text_stops(run, rollout)) & rollouts.in_last_turn(rollout)
     stopped = stops.any(1)
     first_stop = stops.int().argmax(1)
     return rollout.with_columns(stopped=stopped, lengths=torch.where(stopped, first_stop + 1, rollout.sampled))
@@ -403,7 +376,7 @@ def add_masks(run: Run, rollout: Rollout) -> Rollout:
     """Train each response's tokens, including its stop token: otherwise the policy would never learn to stop."""
     rollout = find_stops(run, rollout)
     # An environment's tokens were not drawn from pi, so they have no part in the policy gradient. They leave gaps.
-    return rollout.with_columns(mask=policy_tokens(rollout, rollout.lengths))
+    return rollout.with_columns(mask=rollouts.policy_tokens(rollout, rollout.lengths))
 
 
 def make_rollout(run: Run, examples: list[Example], rows: list[dict[str, Any]], key: object = "given") -> Rollout:
@@ -411,7 +384,7 @@ def make_rollout(run: Run, examples: list[Example], rows: list[dict[str, Any]], 
 
     Each row has a list of `response_ids`. It may have a `response_mask` and `sampler_logprobs` of the same length.
     """
-    rollout = add_masks(run, pad_responses(run, examples, rows, key))
+    rollout = add_masks(run, data.pad_responses(run, examples, rows, key))
     return rollout.with_columns(logprobs=logprobs_under(run, run.policy, rollout))
 
 
@@ -432,7 +405,7 @@ def model_inputs(run: Run, model: Any, batch: Rollout, width: int) -> dict[str, 
     # [G3] A token's position is the number of real tokens before it: [pad, pad, a, b] gives [0, 0, 0, 1].
     # Left to itself a model counts the padding too, and GPT-2 then reads the prompt as if it began mid-page.
     positions = mask.cumsum(1) - mask
-    return adapt_inputs(run, model, ids, mask, positions, fed)
+    return models.adapt_inputs(run, model, ids, mask, positions, fed)
 
 
 def log_softmax(cfg: Config, logits: Tensor) -> Tensor:
@@ -445,12 +418,12 @@ def log_softmax(cfg: Config, logits: Tensor) -> Tensor:
 
 def read_back(run: Run, model: Any, batch: Rollout) -> tuple[Tensor, Tensor]:
     """Return log pi of the trained tokens [B, T], and log pi of all the choices that there were at them [N, V]."""
-    width = longest(batch.mask)  # Later columns are unused, and need not go through the model.
+    width = rollouts.longest(batch.mask)  # Later columns are unused, and need not go through the model.
     inputs = model_inputs(run, model, batch, width)
-    logits, _, _ = predict(model, inputs, batch.mask[:, :width])  # [N, V]
+    logits, _, _ = models.predict(model, inputs, batch.mask[:, :width])  # [N, V]
     vocabulary = log_softmax(run.cfg, logits)
     tokens = batch.response_ids[batch.mask].to(logits.device)  # [N]
-    return unflatten(vocabulary.gather(1, tokens[:, None]), batch.mask), vocabulary
+    return rollouts.unflatten(vocabulary.gather(1, tokens[:, None]), batch.mask), vocabulary
 
 
 def policy_forward(run: Run, model: Any, batch: Rollout) -> Tensor:
@@ -468,7 +441,7 @@ def logprobs_under(run: Run, model: Any, rollout: Rollout) -> Tensor:
 
 def score(run: Run, rollout: Rollout) -> Rollout:
     """Give each response one number. It is NaN if every reward function declined to score the response."""
-    return call_rewards(run, rollout, rollout.lengths)  # Several rewards are added up.
+    return scoring.call_rewards(run, rollout, rollout.lengths)  # Several rewards are added up.
 
 
 def replace_tied_groups(run: Run, rollout: Rollout, update: int) -> Rollout:
@@ -483,7 +456,7 @@ def replace_tied_groups(run: Run, rollout: Rollout, update: int) -> Rollout:
     for attempt in range(1, cfg.max_sampling_rounds):
         if not is_tied(rollout.scores.view(-1, size)).any():
             break
-        pool = concatenate([rollout, score(run, sample(run, next_groups(run), (update, attempt)))])
+        pool = rollouts.concatenate([rollout, score(run, sample(run, next_groups(run), (update, attempt)))])
         tied = is_tied(pool.scores.view(-1, size)).repeat_interleave(size)  # [2 * B]
         rollout = pool[tied.argsort(stable=True)[: cfg.batch_size]]  # Untied groups sort first.
     return rollout
@@ -499,11 +472,13 @@ def assign_rewards(run: Run, rollout: Rollout) -> Rollout:
     if hasattr(rollout, "sampler_logprobs"):  # Whoever sampled, pi_old is the policy as it is now.
         rollout = rollout.with_columns(logprobs=logprobs_under(run, run.policy, rollout))
     if is_tied(rewards.view(-1, cfg.num_generations)).all():
-        warn(run, "Every group in a rollout was tied, so its scores taught nothing. Is the task too hard or too easy?")
+        console.warn(
+            run, "Every group in a rollout was tied, so its scores taught nothing. Is the task too hard or too easy?"
+        )
     # [DAPO] A response that is cut off at the limit is simply marked wrong, and the policy cannot tell why. A penalty
     # that grows from 0 to 1 over the last `overlong_buffer` tokens teaches it to finish in time.
     if cfg.overlong_buffer:
-        written = policy_tokens(rollout, rollout.lengths).sum(1)
+        written = rollouts.policy_tokens(rollout, rollout.lengths).sum(1)
         excess = written - (cfg.response_length - cfg.overlong_buffer)
         rewards = rewards - excess.clamp(min=0) / cfg.overlong_buffer
 
@@ -580,9 +555,9 @@ def optimize(run: Run, rollout: Rollout, update: int) -> dict[str, float]:
             if minibatch.mask.any():
                 stats = accumulate_gradients(run, minibatch, has_gradient(cfg, minibatch))
                 # `step_if_finite` clips the gradient to --max_grad_norm, and then lets the optimiser step.
-                steps.append({"ppo/loss/policy": 0.0} | stats | {"optim/grad_norm": step_if_finite(run)})
+                steps.append({"ppo/loss/policy": 0.0} | stats | {"optim/grad_norm": models.step_if_finite(run)})
     run.updates_done = update
-    return average(steps) | {"optim/learning_rate": rate}
+    return rollouts.average(steps) | {"optim/learning_rate": rate}
 
 
 def has_gradient(cfg: Config, batch: Rollout) -> Tensor:
@@ -601,12 +576,12 @@ def accumulate_gradients(run: Run, minibatch: Rollout, rows: Tensor) -> dict[str
     # [P7] A minibatch may not fit in memory, so it goes through the model in micro-batches, shared among the
     # processes. Their gradients add up to the minibatch's, so their size changes the result only by rounding.
     stats = []
-    with speed_ups(run):
-        for batch in my_share(minibatch[rows], run.cfg.micro_batch_size):
+    with models.speed_ups(run):
+        for batch in models.my_share(minibatch[rows], run.cfg.micro_batch_size):
             loss, batch_stats = compute_loss(run, batch, minibatch)
             loss.backward()
             stats.append({name: value.item() for name, value in batch_stats.items()})
-    return sum_over_processes(run, stats)  # It sums the gradients too.
+    return models.sum_over_processes(run, stats)  # It sums the gradients too.
 
 
 def compute_loss(run: Run, batch: Rollout, minibatch: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
@@ -776,37 +751,39 @@ def setup(
     environment: Any = None,
 ) -> Run:
     """Check the settings, and load the data and the models. Nothing is written."""
-    check_config(cfg)
+    settings.check_config(cfg)
     size = cfg.num_generations
     require(size >= 2, "--num_generations must be at least 2, so that responses can be compared.")
     require(cfg.batch_size % size == 0, f"--batch_size must be a multiple of --num_generations, {size}.")
     divides_by_0 = cfg.baseline == "none" and cfg.advantage_scale != "none"
     require(not divides_by_0, "With no baseline, a tied group is divided by 0. Set --advantage_scale none.")
     require(cfg.overlong_buffer <= cfg.response_length, "--overlong_buffer must be at most --response_length.")
-    require(can_stop(cfg) or not cfg.mask_truncated, "With no stop token, set --mask_truncated false.")
+    require(settings.can_stop(cfg) or not cfg.mask_truncated, "With no stop token, set --mask_truncated false.")
     require(cfg.kl_in == "loss" or not cfg.kl_bias_correction, "--kl_bias_correction needs --kl_in loss.")
 
     # [P4] `load_run` puts models in eval mode for good, which turns dropout off and leaves gradients on. Dropout would
     # make two passes over the same tokens disagree, and the importance ratio would take that noise for learning.
     if dataset is None:
         dataset = cfg.dataset or default_dataset(cfg)
-    run = load_run(Run, cfg, reward_funcs, dataset, model, tokenizer, environment, select_query)
-    check_sampler(run, sample, logprobs_under, log_softmax)  # Log-probabilities must match the model's own forward.
+    run = runs.load_run(Run, cfg, reward_funcs, dataset, model, tokenizer, environment, select_query)
+    runs.check_sampler(
+        run, sample, logprobs_under, log_softmax
+    )  # Log-probabilities must match the model's own forward.
     if cfg.replay:
         ids = [example.prompt_ids for example in run.train_set]
         grouped = all(row == ids[i - i % size] for i, row in enumerate(ids))
         require(grouped, f"{cfg.replay} does not hold groups of {size}. Give its run's --num_generations.")
     if cfg.kl_coef or cfg.reference_model or model is not None:  # Otherwise `evaluate` loads one for a moment.
-        run.reference = load_reference(run)
-    run.stop_ids = find_stop_ids(run)
-    run.optimizer = make_optimizer(cfg, run.policy)
+        run.reference = models.load_reference(run)
+    run.stop_ids = data.find_stop_ids(run)
+    run.optimizer = models.make_optimizer(cfg, run.policy)
     return run
 
 
 def builtin_dataset() -> list[dict[str, Any]]:
     """Every sum of two numbers under 30, in one order only, so that a held-out sum is new either way round."""
     pairs = [(a, b) if (a + b) % 2 else (b, a) for a in range(30) for b in range(a + 1)]
-    return [{"prompt": as_chat(f"What is {a} + {b}?"), "solution": str(a + b)} for a, b in pairs]
+    return [{"prompt": rollouts.as_chat(f"What is {a} + {b}?"), "solution": str(a + b)} for a, b in pairs]
 
 
 def default_dataset(cfg: Config) -> list[dict[str, Any]]:
@@ -828,7 +805,7 @@ def loss_statistics(cfg: Config, minibatch: Rollout, log_ratio: Tensor, clipped:
 def score_metrics(run: Run, rollout: Rollout) -> dict[str, float]:
     tied = float(is_tied(rollout.scores.view(-1, run.cfg.num_generations)).float().mean())
     metrics = {"objective/score": float(rollout.scores.nanmean()), "grpo/tied_groups": tied}
-    return response_metrics(run, rollout) | metrics
+    return runs.response_metrics(run, rollout) | metrics
 
 
 def kl_metrics(run: Run, rollout: Rollout) -> dict[str, float]:
@@ -838,12 +815,12 @@ def kl_metrics(run: Run, rollout: Rollout) -> dict[str, float]:
 
 def evaluate(run: Run) -> dict[str, Any]:
     """Score responses to the held-out prompts. Every evaluation of every run has the same random numbers."""
-    run = for_evaluation(run)
+    run = runs.for_evaluation(run)
     examples = [example for example in run.eval_set for _ in range(run.cfg.eval_samples)]
-    with same_random_numbers(run.policy.device):  # for dropout, and for a reward or environment that draws some
+    with models.same_random_numbers(run.policy.device):  # for dropout, and for a reward or environment that draws some
         rollout = score(run, sample(run, examples, "eval"))
     kl = (rollout.logprobs - logprobs_under(run, run.reference, rollout)).where(rollout.mask, 0).sum(1)
-    return {"score": float(rollout.scores.nanmean()), "kl": float(kl.mean())} | held_out_metrics(run, rollout)
+    return {"score": float(rollout.scores.nanmean()), "kl": float(kl.mean())} | runs.held_out_metrics(run, rollout)
 
 
 # A run whose config.json lacks one of these settings goes on with the value here.
@@ -854,16 +831,11 @@ OLDER_RUNS = {"kl_bias_correction": False, "score_bare_prompt": False}
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
-    return parse_flags(Config, PRESETS, __doc__, argv)
+    return settings.parse_flags(Config, PRESETS, __doc__, argv)
 
 
 def main() -> None:
-    run_command(train, parse_args, if_interrupted="To go on from the last checkpoint, add --resume true.")
-
-
-def __getattr__(name: str) -> Any:
-    """Let programs reach the package's names through this script, as in `from grpo import InputError`."""
-    return rlhf_support.names.find_in_package(__name__, name)
+    runs.run_command(train, parse_args, if_interrupted="To go on from the last checkpoint, add --resume true.")
 
 
 if __name__ == "__main__":

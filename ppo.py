@@ -53,43 +53,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-import rlhf_support.names  # Missing? In a clone of plain-rlhf: `pip install .`, or `python -m rlhf_support.bundle`
-from rlhf_support.chats import has_chats
-from rlhf_support.console import require, say, warn
-from rlhf_support.episodes import Turns
-from rlhf_support.loading import check_sampler, for_evaluation, load_run, run_command
-from rlhf_support.logs import evaluation_is_due, open_log, record, record_evaluation, save_if_due, updates_left
-from rlhf_support.metrics import held_out_metrics, response_metrics, sampler_metrics
-from rlhf_support.models import check_context, load_model, load_reference
-from rlhf_support.passes import NO_LOGITS, Reader, adapt_inputs, predict
-from rlhf_support.processes import (
-    make_optimizer,
-    map_rows,
-    my_share,
-    same_random_numbers,
-    start_update,
-    step_if_finite,
-    sum_over_processes,
-)
-from rlhf_support.prompts import next_prompts, pad_prompts
-from rlhf_support.replay import pad_responses, recorded_rows
-from rlhf_support.reward_models import RewardModel
-from rlhf_support.rows import (
-    Example,
-    Rollout,
-    average,
-    in_last_turn,
-    last_true,
-    longest,
-    policy_tokens,
-    random_for,
-    unflatten,
-)
-from rlhf_support.run_folder import choose_folder
-from rlhf_support.scoring import call_rewards
-from rlhf_support.settings import apply_preset, can_stop, check_config, defaults, flag, parse_flags
-from rlhf_support.speed import speed_ups
-from rlhf_support.stops import find_stop_ids, text_stops
+from rlhf_support import console, data, models, rollouts, runs, scoring, settings  # Missing? `pip install .` in a clone
+from rlhf_support.console import InputError, require  # noqa: F401
+from rlhf_support.data import next_prompts
+from rlhf_support.models import make_optimizer, map_rows
+from rlhf_support.rollouts import Example, Rollout, first_n, last_true, random_for  # noqa: F401
+from rlhf_support.scoring import response_texts, turn_texts  # noqa: F401
+from rlhf_support.settings import flag
 
 
 @dataclass
@@ -218,7 +188,7 @@ class Config:
     keep_null_keys: bool = flag(False, "keep the keys that Arrow adds to tools; resuming an older run sets this")
 
     def __post_init__(self) -> None:
-        apply_preset(self, PRESETS)
+        settings.apply_preset(self, PRESETS)
         if self.stop_after is None:
             self.stop_after = self.response_length // 4 if self.stop_token == "." else 0
         if self.stop_at_turn_end is None:
@@ -234,7 +204,7 @@ class Config:
 # A preset is a dict of settings that reproduces one code base. It may hold any setting, though ours leave out the
 # sizes and the learning rate.
 # The defaults above are OpenAI's lm-human-preferences (Ziegler et al. 2019), the code that the blog describes.
-OPENAI_2019 = defaults(
+OPENAI_2019 = settings.defaults(
     Config,
     """stop_token generate_past_stop train_past_stop score_bare_prompt
     missing_stop normalize_scores kl_coef kl_target score_slot critic train_critic_bias
@@ -278,28 +248,30 @@ def train(
     environment: Any = None,
 ) -> "Run":
     """Run PPO and fill a run folder. The other arguments are objects to use in place of the names in `cfg`."""
-    cfg, folder = choose_folder(cfg, "ppo", OLDER_RUNS)
+    cfg, folder = runs.choose_folder(cfg, "ppo", OLDER_RUNS)
     run = setup(cfg, reward_funcs, dataset, model, tokenizer, environment)
-    with open_log(run, cfg, folder, globals().get("__file__"), OLDER_RUNS) as log:
+    with runs.open_log(run, cfg, folder, globals().get("__file__"), OLDER_RUNS) as log:
         if log.extended and cfg.anneal_lr:
             rate = learning_rate_at(cfg, run.updates_done + 1)
-            say(f"The learning rate now anneals over {cfg.num_updates} updates, so it goes back up to {rate:.2g}.")
-        if evaluation_is_due(run, 0):
-            record_evaluation(log, 0, evaluate(run))
+            console.say(
+                f"The learning rate now anneals over {cfg.num_updates} updates, so it goes back up to {rate:.2g}."
+            )
+        if runs.evaluation_is_due(run, 0):
+            runs.record_evaluation(log, 0, evaluate(run))
 
-        for update in updates_left(run, log):  # 1, 2, ..., num_updates
+        for update in runs.updates_left(run, log):  # 1, 2, ..., num_updates
             rollout, metrics = one_update(run, update)
-            record(run, log, update, rollout, metrics)
-            if evaluation_is_due(run, update):
-                record_evaluation(log, update, evaluate(run))
-            save_if_due(run, log, update)
+            runs.record(run, log, update, rollout, metrics)
+            if runs.evaluation_is_due(run, update):
+                runs.record_evaluation(log, update, evaluate(run))
+            runs.save_if_due(run, log, update)
     return run
 
 
 def one_update(run: "Run", update: int, rollout: Rollout | None = None) -> tuple[Rollout, dict[str, float]]:
     """Go through the five stages, and return the rollout and the metrics. You may pass in the result of stage 1."""
     started = time.perf_counter()
-    start_update(run.cfg, update)
+    models.start_update(run.cfg, update)
     if rollout is None:
         rollout = sample(run, next_prompts(run, run.cfg.batch_size), update)  # 1
     rollout = score(run, rollout)  # 2
@@ -307,7 +279,7 @@ def one_update(run: "Run", update: int, rollout: Rollout | None = None) -> tuple
     rollout = estimate_advantages(run.cfg, rollout)  # 4; by default `optimize` repeats it for each minibatch
     metrics = optimize(run, rollout, update)  # 5
 
-    metrics |= rollout_metrics(run, rollout) | sampler_metrics(run, rollout)
+    metrics |= rollout_metrics(run, rollout) | runs.sampler_metrics(run, rollout)
     run.kl_coef = adapt_kl_coef(run.cfg, run.kl_coef, metrics["objective/kl"])
     return rollout, metrics | {"time/update": time.perf_counter() - started}
 
@@ -368,11 +340,11 @@ def sample(run: Run, examples: list[Example], key: object) -> Rollout:
     """Sample one response to each prompt. `key`, such as the update's number, seeds the random numbers."""
     cfg = run.cfg
     if cfg.replay:
-        return make_rollout(run, examples, recorded_rows(examples), key)
+        return make_rollout(run, examples, data.recorded_rows(examples), key)
     # [G2] Prompts are padded on the left, so that every response starts in the same column. Much code finds the
     # padding again by its id. If that id is also EOS, the end-of-sequence token, a real EOS is then hidden from
     # the loss. Our masks come from lengths, so the padding's id does not matter.
-    rollout = pad_prompts(run, examples, key)
+    rollout = data.pad_prompts(run, examples, key)
     # [G6] Processes that share a seed would all make the same draws, so OpenAI gave each its own seed. We draw a
     # random number for every row and position in advance, so it does not matter which process samples a row.
     uniform = random_for(cfg.seed, "sample", key).random((len(examples), cfg.response_length), np.float32)
@@ -393,8 +365,8 @@ def generate(run: Run, batch: Rollout) -> Rollout:
     run = replace(run, stop_ids=run.stop_ids.to(run.policy.device))
     nothing_written = batch.with_columns(response_ids=batch.prompt_ids[:, :0])
     # The reader feeds the policy, first the prompts and then each new token, and keeps what has been written.
-    reader = Reader(run, batch, model_inputs(run, run.policy, nothing_written, width=1))
-    turns = Turns(run, batch)
+    reader = models.Reader(run, batch, model_inputs(run, run.policy, nothing_written, width=1))
+    turns = scoring.Turns(run, batch)
     for t in range(cfg.response_length):
         logits = reader.next_logits()  # [B, V]
         # [G4] Each token is a plain draw from softmax(logits / temperature), and the loss assumes so. The library's
@@ -410,7 +382,7 @@ def generate(run: Run, batch: Rollout) -> Rollout:
         finished = turns.end_turns(reader.rows, is_stop(run, reader.ids)[reader.rows, t])
         # [G4] OpenAI's code always samples T tokens, even past the token that ends a response. If what follows that
         # stop token is not trained on, a finished row can leave the batch, which only saves time.
-        if can_stop(cfg) and not cfg.generate_past_stop and reader.drop_rows(finished) == 0:
+        if settings.can_stop(cfg) and not cfg.generate_past_stop and reader.drop_rows(finished) == 0:
             break
     return turns.add_columns(reader.result())
 
@@ -424,7 +396,7 @@ def is_stop(run: Run, response_ids: Tensor) -> Tensor:
 
 def find_stops(run: Run, rollout: Rollout) -> Rollout:
     """Find where each response ends: with the first stop of its last turn or, if it has none, where sampling ended."""
-    stops = (is_stop(run, rollout.response_ids) | text_stops(run, rollout)) & in_last_turn(rollout)
+    stops = (is_stop(run, rollout.response_ids) | data.text_stops(run, rollout)) & rollouts.in_last_turn(rollout)
     stopped = stops.any(1)
     first_stop = stops.int().argmax(1)
     return rollout.with_columns(stopped=stopped, lengths=torch.where(stopped, first_stop + 1, rollout.sampled))
@@ -438,7 +410,7 @@ def add_masks(run: Run, rollout: Rollout) -> Rollout:
     # trained like the rest, although they cannot change the score. That is our default. The other presets mask them.
     trained = rollout.sampled if cfg.train_past_stop and cfg.generate_past_stop else rollout.lengths
     # An environment's tokens were not drawn from pi, so they have no part in the policy gradient. They leave gaps.
-    mask = policy_tokens(rollout, trained)
+    mask = rollouts.policy_tokens(rollout, trained)
 
     # The score normally goes to the last trained token, and the critic is trained wherever the policy is.
     # [N+12] The N+ code and TRL put the score one position after the stop token, if there is room. The critic predicts
@@ -452,7 +424,7 @@ def add_masks(run: Run, rollout: Rollout) -> Rollout:
     #     slot                 ^                       ^
     slots = last_true(mask)
     if cfg.score_slot == "after_stop":
-        slots = (last_true(policy_tokens(rollout, rollout.lengths)) + 1).clamp(max=cfg.response_length - 1)
+        slots = (last_true(rollouts.policy_tokens(rollout, rollout.lengths)) + 1).clamp(max=cfg.response_length - 1)
     value_mask = mask.scatter(1, slots[:, None], True)
     return rollout.with_columns(mask=mask, value_mask=value_mask, slots=slots)
 
@@ -462,7 +434,7 @@ def make_rollout(run: Run, examples: list[Example], rows: list[dict[str, Any]], 
 
     Each row has a list of `response_ids`. It may have a `response_mask` and `sampler_logprobs` of the same length.
     """
-    rollout = add_masks(run, pad_responses(run, examples, rows, key))
+    rollout = add_masks(run, data.pad_responses(run, examples, rows, key))
     return rollout.with_columns(logprobs=logprobs_under(run, run.policy, rollout))
 
 
@@ -485,7 +457,7 @@ def model_inputs(run: Run, model: Any, batch: Rollout, width: int) -> dict[str, 
     positions = mask.cumsum(1) - mask
     if not run.cfg.position_ids:
         positions = torch.arange(ids.shape[1]).expand_as(ids)
-    return adapt_inputs(run, model, ids, mask, positions, fed)
+    return models.adapt_inputs(run, model, ids, mask, positions, fed)
 
 
 def log_softmax(cfg: Config, logits: Tensor) -> Tensor:
@@ -498,12 +470,12 @@ def log_softmax(cfg: Config, logits: Tensor) -> Tensor:
 
 def policy_forward(run: Run, model: Any, batch: Rollout) -> tuple[Tensor, Tensor, Tensor]:
     """Return three things: log pi of the trained tokens [B, T], log pi of all choices there [N, V], hidden states."""
-    width = longest(batch.value_mask)  # Later columns are unused, and need not go through the model.
+    width = rollouts.longest(batch.value_mask)  # Later columns are unused, and need not go through the model.
     inputs = model_inputs(run, model, batch, width)
-    logits, hidden, _ = predict(model, inputs, batch.mask[:, :width])  # [N, V] and [B, width, D]
+    logits, hidden, _ = models.predict(model, inputs, batch.mask[:, :width])  # [N, V] and [B, width, D]
     vocabulary = log_softmax(run.cfg, logits)
     tokens = batch.response_ids[batch.mask].to(logits.device)  # [N]
-    return unflatten(vocabulary.gather(1, tokens[:, None]), batch.mask), vocabulary, hidden
+    return rollouts.unflatten(vocabulary.gather(1, tokens[:, None]), batch.mask), vocabulary, hidden
 
 
 def critic_forward(run: Run, batch: Rollout, hidden: Tensor | None = None) -> Tensor:
@@ -511,11 +483,13 @@ def critic_forward(run: Run, batch: Rollout, hidden: Tensor | None = None) -> Te
     # [G1] The critic reads prompt and response together, and a linear head turns each hidden state into a value.
     # In 2019 those are the policy's own hidden states, which the caller may already have. The critic's loss then
     # trains the policy's layers too. [N+22] A separate critic doubles the memory, but cannot disturb the policy.
-    width = longest(batch.value_mask)
+    width = rollouts.longest(batch.value_mask)
     if run.critic is not None or hidden is None:
         model = run.critic or run.policy
-        _, hidden, _ = predict(model, model_inputs(run, model, batch, width), NO_LOGITS.expand(len(batch), width))
-    return unflatten(run.value_head(hidden[batch.value_mask[:, :width]].float()), batch.value_mask)
+        _, hidden, _ = models.predict(
+            model, model_inputs(run, model, batch, width), models.NO_LOGITS.expand(len(batch), width)
+        )
+    return rollouts.unflatten(run.value_head(hidden[batch.value_mask[:, :width]].float()), batch.value_mask)
 
 
 def logprobs_under(run: Run, model: Any, rollout: Rollout) -> Tensor:
@@ -533,17 +507,17 @@ def score(run: Run, rollout: Rollout) -> Rollout:
     # [G1, R1] It reads the prompt too. A causal reward model gives its score at the last token, which has seen all
     # the others. If there are several rewards, the score is their weighted sum.
     scored = rollout.sampled if cfg.score_past_stop and cfg.generate_past_stop else rollout.lengths
-    rollout = call_rewards(run, rollout, scored)
+    rollout = scoring.call_rewards(run, rollout, scored)
     scores = run.score_gain * rollout.scores + run.score_bias  # See the next function.
 
     # [P5, N+23] A response that never stops is unlike anything the reward model was trained on, so its score means
     # little. A fixed low score in its place teaches the policy to finish. TRL keeps the score and subtracts the
     # penalty. (The blog calls this rejection sampling, but nothing is thrown away or sampled again.)
-    missing = ~rollout.stopped & ~scores.isnan() & can_stop(cfg)
+    missing = ~rollout.stopped & ~scores.isnan() & settings.can_stop(cfg)
     if cfg.missing_stop == "replace":
         scores[missing] = -cfg.missing_stop_penalty
         if missing.any() and scores[~missing].nanmean() < -2 * cfg.missing_stop_penalty:
-            warn(run, "Responses that never stop score far above those that do. Try --missing_stop subtract.")
+            console.warn(run, "Responses that never stop score far above those that do. Try --missing_stop subtract.")
     elif cfg.missing_stop == "subtract":
         scores[missing] -= cfg.missing_stop_penalty
     return rollout.with_columns(scores=scores)
@@ -560,7 +534,7 @@ def fit_score_scale(run: Run) -> tuple[float, float]:
     run = replace(run, policy=run.reference if run.cfg.reference_model else run.policy)
     rollout = sample(run, next_prompts(run, run.cfg.normalize_samples), "normalize")
     generated = rollout.sampled if run.cfg.generate_past_stop else rollout.lengths
-    scores = call_rewards(run, rollout, generated).scores
+    scores = scoring.call_rewards(run, rollout, generated).scores
     mean, variance = masked_moments(scores, ~scores.isnan(), ddof=0)
     gain = float(variance) ** -0.5 if variance.sqrt() > 1e-6 * mean.abs() else 1.0
     return gain, -gain * float(mean)
@@ -659,7 +633,7 @@ def optimize(run: Run, rollout: Rollout, update: int) -> dict[str, float]:
                 stats = accumulate_gradients(run, minibatch, minibatch.mask.any(1))
                 steps.append(stats | optimizer_step(run, update))
     run.updates_done = update
-    return average(steps)
+    return rollouts.average(steps)
 
 
 def accumulate_gradients(run: Run, minibatch: Rollout, rows: Tensor) -> dict[str, float]:
@@ -667,12 +641,12 @@ def accumulate_gradients(run: Run, minibatch: Rollout, rows: Tensor) -> dict[str
     # [P7] A minibatch may not fit in memory, so it goes through the model in micro-batches, shared among the
     # processes. Their gradients add up to the minibatch's, so their size changes the result only by rounding.
     stats = []
-    with speed_ups(run):
-        for batch in my_share(minibatch[rows], run.cfg.micro_batch_size):
+    with models.speed_ups(run):
+        for batch in models.my_share(minibatch[rows], run.cfg.micro_batch_size):
             loss, batch_stats = compute_loss(run, batch, minibatch)
             loss.backward()
             stats.append({name: value.item() for name, value in batch_stats.items()})
-    return sum_over_processes(run, stats)  # It sums the gradients too.
+    return models.sum_over_processes(run, stats)  # It sums the gradients too.
 
 
 def compute_loss(run: Run, batch: Rollout, minibatch: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
@@ -722,7 +696,7 @@ def optimizer_step(run: Run, update: int) -> dict[str, float]:
         t = 1 + int(run.optimizer.state[group["params"][0]].get("step", 0))
         group["eps"] = cfg.adam_eps / math.sqrt(1 - group["betas"][1] ** t)
     # `step_if_finite` clips the gradient to --max_grad_norm, if that is set, and then lets the optimiser step.
-    return {"optim/grad_norm": step_if_finite(run), "optim/learning_rate": group["lr"]}
+    return {"optim/grad_norm": models.step_if_finite(run), "optim/learning_rate": group["lr"]}
 
 
 def sampler_weights(cfg: Config, batch: Rollout) -> Tensor:
@@ -851,23 +825,25 @@ def setup(
     environment: Any = None,
 ) -> Run:
     """Check the settings, and load the data and the models. Nothing is written."""
-    check_config(cfg, positive="normalize_samples")
+    settings.check_config(cfg, positive="normalize_samples")
     # One update can cut the KL coefficient by a share of 0.2 * batch_size / kl_horizon, which must be less than all.
     require(not cfg.kl_target or cfg.batch_size < 5 * cfg.kl_horizon, "--kl_horizon must exceed --batch_size / 5.")
     if dataset is None:
         dataset = cfg.dataset or default_dataset(cfg)
-    run = load_run(Run, cfg, reward_funcs, dataset, model, tokenizer, environment, select_query)
-    check_sampler(run, sample, logprobs_under, log_softmax)  # Log-probabilities must match the model's own forward.
+    run = runs.load_run(Run, cfg, reward_funcs, dataset, model, tokenizer, environment, select_query)
+    runs.check_sampler(
+        run, sample, logprobs_under, log_softmax
+    )  # Log-probabilities must match the model's own forward.
     if not cfg.position_ids:  # Then padding uses up positions too.
-        check_context(cfg, run.policy, cfg.max_prompt_length)
+        models.check_context(cfg, run.policy, cfg.max_prompt_length)
     # [P5] The full stop suits a base model that continues a text. A chat model's response is its turn. Sampled past
     # the end of that, it invents the user's next message, which would then be scored and trained.
-    if cfg.stop_at_turn_end and cfg.stop_token == "." and has_chats(run):
+    if cfg.stop_at_turn_end and cfg.stop_token == "." and data.has_chats(run):
         run.cfg = replace(run.cfg, stop_token="eos", **cfg.chat_defaults)
-        say("The prompts are chats, so a response ends with its turn. --stop_token overrides this.")
+        console.say("The prompts are chats, so a response ends with its turn. --stop_token overrides this.")
 
-    run.stop_ids = find_stop_ids(run)
-    run.reference = load_reference(run)
+    run.stop_ids = data.find_stop_ids(run)
+    run.reference = models.load_reference(run)
     run.kl_coef = cfg.kl_coef
     copied = add_critic(run, run.from_object)
     # [P4] Models stay in eval mode while they train, which turns dropout off and leaves gradients on. Dropout would
@@ -878,7 +854,7 @@ def setup(
     if cfg.normalize_scores:
         run.score_gain, run.score_bias = fit_score_scale(run)
         if cfg.replay:
-            warn(run, "The scores' scale is fitted to the first replayed rows, unlike the recorded run's.")
+            console.warn(run, "The scores' scale is fitted to the first replayed rows, unlike the recorded run's.")
     if copied:  # A copy of the reward model should predict scores on the scale that `score` gives them.
         gain = run.score_gain * (cfg.reward_weights or [1])[0]
         run.value_head.weight.data.mul_(gain)
@@ -893,16 +869,16 @@ def add_critic(run: Run, from_object: bool) -> bool:
     reward, *others = run.rewards.values()
     # [N+22] The reward model already knows what a good response looks like, so a copy of it is a good first critic.
     # It must be the only reward, give one number, and read the policy's own tokens.
-    copied = cfg.critic == "reward_model" and not others and isinstance(reward, RewardModel)
+    copied = cfg.critic == "reward_model" and not others and isinstance(reward, scoring.RewardModel)
     copied = copied and reward.reads_ids and reward.label is None and not policy.config.is_encoder_decoder
     if copied:
         run.critic = copy.deepcopy(reward.model.base_model).float().requires_grad_(True)
     elif cfg.critic != "shared" and from_object:  # Its frozen weights are shared, to save memory.
         run.critic = copy.deepcopy(policy, {id(w): w for w in policy.parameters() if not w.requires_grad})
     elif cfg.critic != "shared":
-        run.critic = load_model(transformers.AutoModel, cfg.model, policy.device)
+        run.critic = models.load_model(transformers.AutoModel, cfg.model, policy.device)
     if cfg.critic == "reward_model" and not copied:
-        say("The reward cannot be copied, so the critic starts as a copy of the policy.")
+        console.say("The reward cannot be copied, so the critic starts as a copy of the policy.")
 
     torch.manual_seed(cfg.seed)  # Every process must draw the same head.
     output_layer = reward.model.score if copied else policy.get_output_embeddings()
@@ -969,7 +945,7 @@ def has_own_advantages(run: Run, rollout: Rollout) -> bool:
     found = [vars(rollout)[name] for name in ("advantages", "returns") if name in vars(rollout)]
     own = bool(found) and not ("estimated" in vars(rollout) and torch.stack(found, 1).equal(rollout.estimated))
     if own:
-        warn(run, "Your advantages and returns are used as they are, without --whiten_per_minibatch.")
+        console.warn(run, "Your advantages and returns are used as they are, without --whiten_per_minibatch.")
     return own
 
 
@@ -1000,7 +976,7 @@ def rollout_metrics(run: Run, rollout: Rollout) -> dict[str, float]:
     """Describe a rollout, under OpenAI's names. The KL is summed over each response."""
     kl = float(rollout.kl.sum(1).mean())
     mean_score = float(rollout.scores.nanmean())
-    return response_metrics(run, rollout) | {
+    return runs.response_metrics(run, rollout) | {
         "objective/score": mean_score,
         "objective/kl": kl,
         "objective/kl_coef": run.kl_coef,
@@ -1010,12 +986,12 @@ def rollout_metrics(run: Run, rollout: Rollout) -> dict[str, float]:
 
 def evaluate(run: Run) -> dict[str, Any]:
     """Score responses to the held-out prompts. Every evaluation of every run has the same random numbers."""
-    run = for_evaluation(run)
+    run = runs.for_evaluation(run)
     examples = [example for example in run.eval_set for _ in range(run.cfg.eval_samples)]
-    with same_random_numbers(run.policy.device):  # for dropout, and for a reward or environment that draws some
+    with models.same_random_numbers(run.policy.device):  # for dropout, and for a reward or environment that draws some
         rollout = score(run, sample(run, examples, "eval"))
     kl = (rollout.logprobs - logprobs_under(run, run.reference, rollout)).where(rollout.mask, 0).sum(1)
-    return {"score": float(rollout.scores.nanmean()), "kl": float(kl.mean())} | held_out_metrics(run, rollout)
+    return {"score": float(rollout.scores.nanmean()), "kl": float(kl.mean())} | runs.held_out_metrics(run, rollout)
 
 
 # A run whose config.json lacks one of these settings goes on with the value here.
@@ -1031,16 +1007,11 @@ OLDER_RUNS = {
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
-    return parse_flags(Config, PRESETS, __doc__, argv)
+    return settings.parse_flags(Config, PRESETS, __doc__, argv)
 
 
 def main() -> None:
-    run_command(train, parse_args, if_interrupted="To go on from the last checkpoint, add --resume true.")
-
-
-def __getattr__(name: str) -> Any:
-    """Let programs reach the package's names through this script, as in `from ppo import InputError`."""
-    return rlhf_support.names.find_in_package(__name__, name)
+    runs.run_command(train, parse_args, if_interrupted="To go on from the last checkpoint, add --resume true.")
 
 
 if __name__ == "__main__":

@@ -38,17 +38,20 @@ import transformers
 from torch import Tensor, nn
 from tqdm import tqdm
 
-import rlhf_support.names  # Missing? In a clone of plain-rlhf: `pip install .`, or `python -m rlhf_support.bundle`
-from rlhf_support.answers import grade
-from rlhf_support.chats import encode
-from rlhf_support.comparisons import Comparison, read_comparisons, split_by_prompt
-from rlhf_support.console import require, say, world_size
-from rlhf_support.folders import check_unused, library_versions, lock, new_folder_name, to_json
-from rlhf_support.loading import run_command
-from rlhf_support.models import check_embeddings, context_length, load, load_model, pick_device
-from rlhf_support.passes import classify
-from rlhf_support.rows import chat_text, chunks, pad, random_for
-from rlhf_support.settings import check_preset, check_values, defaults, flag, parse_flags, preset_values
+from rlhf_support import (  # Missing? `pip install .` in a clone
+    console,
+    data,
+    models,
+    rollouts,
+    runs,
+    safe_writing,
+    scoring,
+    settings,
+)
+from rlhf_support.console import InputError, require  # noqa: F401
+from rlhf_support.data import Comparison
+from rlhf_support.rollouts import chunks, random_for  # noqa: F401
+from rlhf_support.settings import flag
 
 # ======================================================================================================================
 # Part 1. Rules
@@ -69,7 +72,9 @@ def accuracy_reward(completions: list, solution: list, log_extra: Any = None, **
     Only the final answer counts. If any number could match, the policy would learn to list numbers.
     `log_extra` is accepted because TRL passes it, and is not used.
     """
-    return [grade(text, answer) for text, answer in zip(_last_turns(completions, kwargs), solution, strict=True)]
+    return [
+        scoring.grade(text, answer) for text, answer in zip(_last_turns(completions, kwargs), solution, strict=True)
+    ]
 
 
 def reasoning_accuracy_reward(
@@ -79,7 +84,7 @@ def reasoning_accuracy_reward(
     rewards = []
     for text, answer in zip(_last_turns(completions, kwargs), solution, strict=True):
         found = [delimiter for delimiter in reasoning_delimiters or ["</think>"] if delimiter in text]
-        rewards.append(grade(text.rpartition(found[0])[2], answer) if found else 0.0)
+        rewards.append(scoring.grade(text.rpartition(found[0])[2], answer) if found else 0.0)
     return rewards
 
 
@@ -172,7 +177,7 @@ def _last_turns(completions: list, keywords: dict) -> list[str]:
     for completion in completions:
         if not isinstance(completion, str):
             turns = [message for message in completion if message.get("role", "assistant") == "assistant"]
-            completion = chat_text(turns[-1:] or completion[:1])
+            completion = rollouts.chat_text(turns[-1:] or completion[:1])
         texts.append(completion)
     return texts
 
@@ -238,8 +243,8 @@ class Config:
 
     def __post_init__(self) -> None:
         given = {name: value for name, value in vars(self).items() if value is not None}
-        vars(self).update(preset_values(self, PRESETS) | given)
-        check_preset(self)
+        vars(self).update(settings.preset_values(self, PRESETS) | given)
+        settings.check_preset(self)
 
     @classmethod
     def from_preset(cls, name: Any, **overrides: Any) -> "Config":
@@ -248,7 +253,9 @@ class Config:
 
 # The defaults above are OpenAI's of 2019. The N+ paper's summarisation code changes six of them.
 PRESETS = {
-    "openai2019": defaults(Config, "normalize_before normalize_after train_gain lr_schedule adam weight_decay"),
+    "openai2019": settings.defaults(
+        Config, "normalize_before normalize_after train_gain lr_schedule adam weight_decay"
+    ),
     "tldr2024": {
         "normalize_before": False,
         "normalize_after": "chosen",
@@ -275,11 +282,11 @@ class Run:
 
 def train(cfg: Config, dataset: Any = None) -> Run:
     """Train a reward model and save it. `dataset` replaces the setting of that name."""
-    folder = Path(cfg.output_dir or new_folder_name("rewards"))
-    check_unused(folder, "Choose another --output_dir.")
+    folder = Path(cfg.output_dir or safe_writing.new_folder_name("rewards"))
+    safe_writing.check_unused(folder, "Choose another --output_dir.")
     run = setup(cfg, dataset)  # 1
-    with lock(folder):
-        check_unused(folder, "Choose another --output_dir.")  # Another run may have come meanwhile.
+    with safe_writing.lock(folder):
+        safe_writing.check_unused(folder, "Choose another --output_dir.")  # Another run may have come meanwhile.
         if cfg.normalize_before:
             normalize(run, run.samples)  # 2
 
@@ -307,7 +314,7 @@ def score(run: Run, texts: list[list[int]]) -> Tensor:
     """Return one score for each list of ids, which holds a prompt and then its response."""
     # [G1] A response is good or bad only as an answer to its prompt, so the model reads both.
     # [R1] In a causal model only the last token has seen everything, so `classify` reads the score there.
-    outputs = classify(run.model, [ids[-run.cfg.max_length :] for ids in texts])[:, 0]
+    outputs = models.classify(run.model, [ids[-run.cfg.max_length :] for ids in texts])[:, 0]
     return run.gain.cpu() * outputs + run.model.config.score_offset
 
 
@@ -413,9 +420,9 @@ def sample_responses(
     cfg: Config, policy: Any, tokenizer: Any, prompts: list[list[int]], length: int
 ) -> list[list[int]]:
     """Sample exactly `length` tokens after each prompt. ppo.py's `generate` explains each step."""
-    prefix = encode(tokenizer, cfg.prompt_prefix)
-    suffix = encode(tokenizer, cfg.prompt_suffix)
-    room = min(cfg.max_length, context_length(policy)) - length
+    prefix = data.encode(tokenizer, cfg.prompt_prefix)
+    suffix = data.encode(tokenizer, cfg.prompt_suffix)
+    room = min(cfg.max_length, models.context_length(policy)) - length
     require(room > 0, f"A sample of {length} tokens leaves no room for its prompt. Lower --response_length.")
     generator = random_for(cfg.seed, "sample", len(prompts))
 
@@ -425,7 +432,7 @@ def sample_responses(
 
     responses = []
     for chunk in tqdm(chunks(prompts, 64), desc="sampling", unit="batch"):
-        ids, mask = pad([framed(prompt)[-room:] for prompt in chunk], left=True)
+        ids, mask = rollouts.pad([framed(prompt)[-room:] for prompt in chunk], left=True)
         ids = ids.to(policy.device)
         mask = mask.long().to(policy.device)
         cache = None
@@ -466,9 +473,9 @@ def sample_for_normalizing(cfg: Config, policy: Any, tokenizer: Any, rows: list[
 @torch.no_grad()
 def label_with_classifier(cfg: Config, policy: Any, tokenizer: Any) -> list[Comparison]:
     """Make best-of-4 comparisons as OpenAI did, with a classifier in place of people. They are model-labelled."""
-    labeller = load_model(transformers.AutoModelForSequenceClassification, cfg.labeller, policy.device)
-    reader = load(transformers.AutoTokenizer, cfg.labeller)
-    reader.model_max_length = min(reader.model_max_length, context_length(labeller))
+    labeller = models.load_model(transformers.AutoModelForSequenceClassification, cfg.labeller, policy.device)
+    reader = models.load(transformers.AutoTokenizer, cfg.labeller)
+    reader.model_max_length = min(reader.model_max_length, models.context_length(labeller))
     labels = {name.lower(): index for index, name in labeller.config.id2label.items()}
     require(cfg.reward_label.lower() in labels, f"{cfg.labeller} has the labels {list(labels)}. Pick a --reward_label.")
 
@@ -483,7 +490,7 @@ def label_with_classifier(cfg: Config, policy: Any, tokenizer: Any) -> list[Comp
     rows = [Comparison(prompt, four, 0) for prompt, four in zip(prompts, chunks(responses, 4), strict=True)]
     for chunk in tqdm(chunks(rows, 8), desc="labelling", unit="batch"):
         texts = tokenizer.decode([row.prompt + ids for row in chunk for ids in row.responses], skip_special_tokens=True)
-        logprobs = classify(labeller, reader(texts, truncation=True)["input_ids"]).double().log_softmax(1)
+        logprobs = models.classify(labeller, reader(texts, truncation=True)["input_ids"]).double().log_softmax(1)
         for row, liking in zip(chunk, logprobs[:, labels[cfg.reward_label.lower()]].view(-1, 4), strict=True):
             row.best = int(liking.argmax())
     return rows
@@ -509,30 +516,32 @@ def builtin_dataset() -> list[str]:
 def setup(cfg: Config, dataset: Any = None) -> Run:
     """Check the settings, then load the data and the models, cheapest first. Nothing is written."""
     sizes = "max_length normalize_samples num_epochs batch_size micro_batch_size"
-    check_values(cfg, positive=f"{sizes} temperature adam_eps")
+    settings.check_values(cfg, positive=f"{sizes} temperature adam_eps")
     require(cfg.response_length is None or cfg.response_length > 0, "--response_length must be above 0.")
-    require(world_size() == 1, "Start rewards.py with python, not torchrun.")
-    device = pick_device(cfg.device)
-    tokenizer = load(transformers.AutoTokenizer, cfg.model)
+    require(console.world_size() == 1, "Start rewards.py with python, not torchrun.")
+    device = models.pick_device(cfg.device)
+    tokenizer = models.load(transformers.AutoTokenizer, cfg.model)
     source = cfg.dataset if dataset is None else dataset
     rows: list[Comparison] = []
     forms: set[str] = set()
     if source is not None:
-        rows, forms = read_comparisons(cfg, tokenizer, source)
+        rows, forms = data.read_comparisons(cfg, tokenizer, source)
 
     model = build_model(cfg, device, forms)
-    check_embeddings(model, tokenizer, [ids for row in rows for ids in (row.prompt, *row.responses)])
-    cfg = replace(cfg, max_length=min(cfg.max_length, context_length(model)))
+    models.check_embeddings(model, tokenizer, [ids for row in rows for ids in (row.prompt, *row.responses)])
+    cfg = replace(cfg, max_length=min(cfg.max_length, models.context_length(model)))
     needs_samples = cfg.normalize_before or cfg.normalize_after == "samples"
-    policy = load_model(transformers.AutoModelForCausalLM, cfg.model, device) if needs_samples or not rows else None
+    policy = (
+        models.load_model(transformers.AutoModelForCausalLM, cfg.model, device) if needs_samples or not rows else None
+    )
     if not rows:
         cfg.response_length = cfg.response_length or 12
         rows = label_with_classifier(cfg, policy, tokenizer)
-    train_set, eval_set = split_by_prompt(rows, cfg.eval_size)
-    say(f"{len(train_set)} comparisons to train on, {len(eval_set)} held out.")
+    train_set, eval_set = data.split_by_prompt(rows, cfg.eval_size)
+    console.say(f"{len(train_set)} comparisons to train on, {len(eval_set)} held out.")
     num_cut = sum(len(row.prompt) + max(map(len, row.responses)) > cfg.max_length for row in rows)
     if num_cut:
-        say(f"With --max_length {cfg.max_length}, {num_cut} comparisons lose the start of a text.")
+        console.say(f"With --max_length {cfg.max_length}, {num_cut} comparisons lose the start of a text.")
 
     samples = []
     if needs_samples:
@@ -544,7 +553,7 @@ def build_model(cfg: Config, device: torch.device, forms: set[str]) -> Any:
     """Put a new head on --model. Its config notes what it will learn from, so that the trainers give it the same."""
     transformers.set_seed(cfg.seed)
     head: dict[str, Any] = {"new_head": True, "num_labels": 1, "ignore_mismatched_sizes": True}
-    model = load_model(transformers.AutoModelForSequenceClassification, cfg.model, device, **head)
+    model = models.load_model(transformers.AutoModelForSequenceClassification, cfg.model, device, **head)
     causal = hasattr(model, "score") and not model.config.is_encoder_decoder
     require(causal, f"{cfg.model} is not a causal language model. Give one as --model, such as the policy.")
     if cfg.scaled_head_init:
@@ -565,34 +574,29 @@ def save(run: Run, folder: Path, metrics: list[dict], results: dict[str, float],
     run.gain.data.fill_(1)
     labels = f"model-labelled by {run.cfg.labeller}" if model_labelled else "from the data set"
     record = asdict(run.cfg) | {"labels": labels, "held_out": results | {"comparisons": len(run.eval_set)}}
-    record |= {"versions": library_versions(), "format_version": REWARD_MODEL_FORMAT}
+    record |= {"versions": safe_writing.library_versions(), "format_version": REWARD_MODEL_FORMAT}
 
     # The folder may be a mount point, which cannot be renamed, so the files go straight in. The record comes last.
     run.model.save_pretrained(folder)
     run.tokenizer.save_pretrained(folder)
-    (folder / "metrics.jsonl").write_text("".join(to_json(row) + "\n" for row in metrics))
-    (folder / "training.json").write_text(to_json(record, indent=2) + "\n")
+    (folder / "metrics.jsonl").write_text("".join(safe_writing.to_json(row) + "\n" for row in metrics))
+    (folder / "training.json").write_text(safe_writing.to_json(record, indent=2) + "\n")
     if results:
         figures = "accuracy {accuracy:.3f}, chance {chance:.3f}, longer wins {longer_wins:.3f}".format(**results)
-        say(f"On {len(run.eval_set)} held-out comparisons, {labels}: {figures}")
+        console.say(f"On {len(run.eval_set)} held-out comparisons, {labels}: {figures}")
     flags = shlex.join(["--model", str(run.cfg.model), "--preset", run.cfg.preset, "--reward_funcs", str(folder)])
-    say(f"The reward model is in {folder}. To train against it:\n\n    python ppo.py {flags}")
+    console.say(f"The reward model is in {folder}. To train against it:\n\n    python ppo.py {flags}")
 
 
 # ---- The command line ------------------------------------------------------------------------------------------------
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
-    return parse_flags(Config, PRESETS, __doc__, argv)
+    return settings.parse_flags(Config, PRESETS, __doc__, argv)
 
 
 def main() -> None:
-    run_command(train, parse_args, if_interrupted="Nothing was saved.")
-
-
-def __getattr__(name: str) -> Any:
-    """Let programs reach the package's names through this script, as in `from rewards import InputError`."""
-    return rlhf_support.names.find_in_package(__name__, name)
+    runs.run_command(train, parse_args, if_interrupted="Nothing was saved.")
 
 
 if __name__ == "__main__":

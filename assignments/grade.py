@@ -27,7 +27,7 @@ from checks import CHECKS, Mistake, attempt  # noqa: E402
 from handouts import TASKS  # noqa: E402
 
 from rlhf_support.console import InputError, require  # noqa: E402
-from rlhf_support.files import read_text  # noqa: E402
+from rlhf_support.data.formats import read_text  # noqa: E402
 
 KEY = HERE / "solutions/answers.txt"
 RECORDINGS = {"ppo": ("openai2019", "OpenAI's trainer of 2019"), "grpo": ("grpo", "TRL's trainer")}

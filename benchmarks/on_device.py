@@ -23,6 +23,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from workloads import peak_gb
 
 import ppo
+from rlhf_support.models.loading import pick_device
 
 SMOL = dict(hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9, num_key_value_heads=3)
 QWEN = dict(hidden_size=896, intermediate_size=4864, num_hidden_layers=24, num_attention_heads=14)
@@ -102,7 +103,7 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     try:
-        device = ppo.pick_device(args.device)
+        device = pick_device(args.device)
     except ppo.InputError as error:
         parser.error(str(error))
     passed, summary = (True, "skipped") if args.skip_tests else run_tests(device)

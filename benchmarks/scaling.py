@@ -19,6 +19,7 @@ from workloads import GPT2, peak_gb
 
 import grpo
 import ppo
+from rlhf_support.runs.checkpoints import fingerprint
 
 
 def arbitrary_reward(completion_ids: list[list[int]]) -> list[int]:
@@ -102,7 +103,7 @@ def lora() -> None:
 
 def start_up(path: str) -> tuple[float, float]:
     started = time.perf_counter()
-    ppo.fingerprint(ppo.setup(ppo.Config(dataset=path, normalize_scores=False, device="cpu"), [arbitrary_reward]))
+    fingerprint(ppo.setup(ppo.Config(dataset=path, normalize_scores=False, device="cpu"), [arbitrary_reward]))
     return time.perf_counter() - started, peak_gb()
 
 

@@ -23,6 +23,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from rlhf_support.data import stop_tokens
+from rlhf_support.models import speed
+from rlhf_support.runs.samples import sample_rows
+from rlhf_support.safe_writing import to_json
+
 ROOT = Path(__file__).resolve().parent.parent
 GPT2 = "distilbert/distilgpt2"
 SMALL_PPO: dict[str, Any] = dict(normalize_scores=False, batch_size=16)
@@ -45,12 +50,12 @@ def swap(script: Any, name: str, plain: Callable) -> None:
 
 
 def without_forward(script: Any, kind: str) -> None:
-    faster = script.faster_forward
+    faster = speed.faster_forward
     swap(script, "faster_forward", lambda cfg, module: None if type(module).__name__ == kind else faster(cfg, module))
 
 
 def plain_product_if(script: Any, condition: Callable[[torch.Tensor], bool]) -> None:
-    multiply = script.multiply
+    multiply = speed.multiply
     swap(script, "multiply", lambda x, w, bias: (nn.functional.linear if condition(w) else multiply)(x, w, bias))
 
 
@@ -116,7 +121,7 @@ def worker(pipe: Any, work: str, root: Path, trick: str | None, turns: bool) -> 
     data = importlib.import_module("ppo").builtin_dataset() if settings.get("model") == GPT2 else None
     run = script.setup(script.Config(learning_rate=0.0, device="cpu", **settings), [half_tied], data)
     if work == "episodes":  # Only the tokens at which the turns end differ between the two sides.
-        has_stop_text = script.has_stop_text
+        has_stop_text = stop_tokens.has_stop_text
         swap(script, "has_stop_text", lambda run, turn: has_stop_text(run, turn) or (turns and len(turn) == 12))
         run.environment = six_words if turns else None
         run.cfg.stop_text = "<never>" if turns else ""
@@ -166,8 +171,8 @@ def time_samples(work: str) -> None:
     started = time.process_time()
     rollout, _ = script.one_update(run, 1)
     updated = time.process_time()
-    for row in script.sample_rows(run, rollout, 1):
-        script.to_json(row)
+    for row in sample_rows(run, rollout, 1):
+        to_json(row)
     print(f"{work}: the samples take {(time.process_time() - updated) / (updated - started):.2%} of an update's time")
 
 

@@ -18,6 +18,7 @@ import transformers as hf
 
 import grpo
 import ppo
+from rlhf_support.data.formats import read_rows
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 UPDATES, MICRO = 1000, 8  # The driver ends a worker long before its last update.
@@ -49,7 +50,7 @@ def peak_gb() -> float:
 
 
 def read_questions(source: str, shortest: int, longest: int) -> list[str]:
-    rows = ppo.read_rows(ppo.Config(dataset_config="main", dataset_split="test"), source, ["question"])
+    rows = read_rows(ppo.Config(dataset_config="main", dataset_split="test"), source, ["question"])
     return [row["question"] for _, row in rows if shortest <= len(row["question"]) <= longest]
 
 

@@ -25,6 +25,9 @@ from tqdm import trange
 
 import grpo
 import ppo
+from rlhf_support.models.loading import load_policy
+from rlhf_support.models.processes import start_update
+from rlhf_support.safe_writing import to_json, write_then_rename
 
 HERE = Path(__file__).resolve().parent
 RESULTS, IMAGES = HERE / "results", HERE.parent / "docs/images"
@@ -77,8 +80,8 @@ SWITCHES: dict[str, list[dict[str, Any]]] = {
 
 def store(name: str, result: Any) -> None:
     RESULTS.mkdir(exist_ok=True)
-    text = json.dumps(json.loads(ppo.to_json(result), parse_float=lambda number: float(f"{float(number):.4g}")))
-    ppo.write_then_rename(RESULTS / f"{name}.json", lambda path: path.write_text(text + "\n"))
+    text = json.dumps(json.loads(to_json(result), parse_float=lambda number: float(f"{float(number):.4g}")))
+    write_then_rename(RESULTS / f"{name}.json", lambda path: path.write_text(text + "\n"))
 
 
 def stored(name: str) -> dict[str, Any]:
@@ -89,7 +92,7 @@ def stored(name: str) -> dict[str, Any]:
 def one_update(script: Any, run: Any, update: int) -> tuple[Any, dict[str, float]]:
     """Do what `train` does in an update. Return the rollout that was trained on, and the metrics."""
     cfg = run.cfg
-    script.start_update(cfg, update)
+    start_update(cfg, update)
     examples = script.next_prompts(run, cfg.batch_size) if script is ppo else script.next_groups(run)
     sampled = script.score(run, script.sample(run, examples, update))
     rollout = script.assign_rewards(run, sampled if script is ppo else grpo.replace_tied_groups(run, sampled, update))
@@ -133,7 +136,7 @@ def curves(name: str, variants: list[str], seeds: list[int], updates: int | None
             if len(stored(label).get("score", [])) >= count:
                 continue
             run, rows = script.setup(cfg), []
-            reference = run.reference or script.load_policy(cfg, run.policy.device)
+            reference = run.reference or load_policy(cfg, run.policy.device)
             for update in trange(1, count + 1, desc=label):
                 rollout, metrics = one_update(script, run, update)
                 if "objective/kl" not in metrics:  # The preset has no use for it, but the plot has.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rlhf_support.rows import Example
+from rlhf_support.rollouts import Example
 
 
 @dataclass(match_args=False)

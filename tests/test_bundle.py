@@ -26,7 +26,9 @@ def source(name):
 
 @pytest.fixture
 def imported(tmp_path, monkeypatch):
-    """imported(text) runs a text as a module. With `alone`, importing any of the project fails from then on."""
+    """imported(text) runs a text as a module. With `alone`, the project is forgotten until the test ends."""
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.chdir(tmp_path)
 
     def load(text, alone=False):
         path = tmp_path / f"copy{len(list(tmp_path.glob('copy*.py')))}.py"
@@ -35,11 +37,16 @@ def imported(tmp_path, monkeypatch):
         module.__file__ = str(path)
         monkeypatch.setitem(sys.modules, path.stem, module)
         for name in [name for name in sys.modules if alone and name.split(".")[0] in PROJECT]:
-            monkeypatch.setitem(sys.modules, name, None)
+            monkeypatch.delitem(sys.modules, name)
         exec(compile(text, path, "exec"), vars(module))
+        assert not alone or sys.modules["rlhf_support.console"].__spec__.origin.startswith("bundle:")
         return module
 
-    return load
+    yield load
+    for name in [
+        name for name, module in sys.modules.items() if "CarriedModules" in str(vars(module).get("__loader__"))
+    ]:
+        del sys.modules[name]
 
 
 def trained(module, script, model, folder, **settings):
@@ -53,7 +60,7 @@ def trained(module, script, model, folder, **settings):
 @pytest.mark.parametrize("script", [ppo, grpo, rewards])
 def test_a_bundle_trains_to_the_same_weights_and_refuses_the_same_flags(script, imported, tiny, tmp_path):
     expected = trained(script, script, tiny(), tmp_path / "script")
-    text = bundle(source(script.__name__))
+    text = bundle(ROOT / f"{script.__name__}.py")
     module = imported(text, alone=True)
     assert trained(module, script, tiny(), tmp_path / "bundle").equal(expected)
     for wrong, message in ({"learning_rate": -1.0}, "0 or more"), ({"seed": "one"}, "must be int"):
@@ -63,62 +70,59 @@ def test_a_bundle_trains_to_the_same_weights_and_refuses_the_same_flags(script, 
         module.parse_args(["--kl_in" if script is grpo else "--adam", "nothing"])
     if script is not rewards:
         kept = [(tmp_path / name / "script.py").read_text("utf-8") for name in ("script", "bundle")]
-        assert kept == [text, text] and text.index("def train(") < text.index("def read_rows(")
+        assert kept == [text, text] and text.index(source(script.__name__)) < text.index("def read_rows(")
 
 
 def test_a_bundled_grpo_has_its_default_reward(imported, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    module = imported(bundle(source("grpo")), alone=True)
+    module = imported(bundle(ROOT / "grpo.py"), alone=True)
     run = module.setup(module.Config(model=tiny("llama"), device="cpu"))
     assert run.rewards["accuracy_reward"](["So 8,000.", "3"], ["8000", "4"]) == [1, 0]
 
 
-# The edit gives its own meaning to names that the support defines, imports, or takes from Python.
 EDIT = """
-import os.path
-from math import prod as cache
-
-from rlhf_support.rows import first_n as leading, pad
-
-released_pad = pad
-date = "today"
-COUNT = len(leading(torch.tensor([1]), 3)[0])
-
-
-def pad(*_):
-    return 1 / 0
-
-
-def encode(text):
-    return sorted(text)
-
-
-def sorted(text):
-    return [COUNT, cache([2, 3]), len(released_pad([[1], [2, 3]])[0])]
+from my_helper import SCALE
+from rewards import think_format_reward
+from rlhf_support.models import speed
 
 
 def policy_loss(log_ratio, advantages, cliprange):
-    assert encode("") == [3, 6, 2] and date == "today"
-    return -advantages * log_ratio, log_ratio > 1
+    assert think_format_reward(["<think></think>"]) == [1] and speed.LARGE_VOCABULARY
+    return -SCALE * advantages * log_ratio, log_ratio > 1
 
 
 if __name__ == "__main__":"""
 
 
-def test_an_edited_copy_is_bundled_whatever_names_it_uses(imported, tiny, tmp_path):
+def test_an_edited_copy_is_bundled_with_all_that_it_imports(imported, tiny, tmp_path, monkeypatch):
     text = source("ppo").replace('\nif __name__ == "__main__":', EDIT)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/my_helper.py").write_text("SCALE = 2")
+    (tmp_path / "mine/my_ppo.py").write_text(text, "utf-8")
     plain = trained(ppo, ppo, tiny(), tmp_path / "plain")
-    edited = trained(imported(text), ppo, tiny(), tmp_path / "edited")
-    alone = trained(imported(bundle(text), alone=True), ppo, tiny(), tmp_path / "alone")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path / "mine")
+        edited = trained(imported(text), ppo, tiny(), tmp_path / "edited")
+    del sys.modules["my_helper"]
+    alone = trained(imported(bundle(tmp_path / "mine/my_ppo.py"), alone=True), ppo, tiny(), tmp_path / "alone")
     assert alone.equal(edited) and not edited.equal(plain)
+    assert sys.modules["rewards"].__spec__.origin == "bundle:rewards.py"
 
 
-@pytest.mark.parametrize("line", ["from rlhf_support import speed", "import rlhf_support.speed"])
-def test_an_import_that_cannot_be_bundled_is_named_and_the_run_goes_on(line, imported, tiny, tmp_path, capsys):
-    text = source("grpo").replace("import time\n", f"import time\n{line}\n")
-    with pytest.raises(InputError, match=f"`{line}`. Write `from rlhf_support.MODULE import NAME`"):
-        bundle(text)
-    trained(imported(text), grpo, tiny(), tmp_path / "run")
+def test_an_import_from_the_future_stays_first(imported, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        '"""Mine."""\nfrom __future__ import annotations\nimport rlhf_support.console\nx: Y = 1'
+    )
+    module = imported(bundle(tmp_path / "mine.py"), alone=True)
+    assert (module.__doc__, module.x) == ("Mine.", 1)
+
+
+def test_an_import_that_cannot_be_bundled_is_named_and_the_run_goes_on(imported, tiny, tmp_path, capsys):
+    text = source("grpo").replace("import time\n", "import time\nfrom minimal import tool_use\n")
+    module = imported(text)
+    with pytest.raises(InputError, match="imports the folder minimal"):
+        bundle(tmp_path / "copy0.py")
+    trained(module, grpo, tiny(), tmp_path / "run")
     assert "without its support" in capsys.readouterr().out and (tmp_path / "run/script.py").read_text("utf-8") == text
 
 
@@ -133,15 +137,27 @@ def test_the_command_never_overwrites_an_edit(tmp_path, monkeypatch):
 
 
 def test_a_bundle_declares_the_projects_dependencies():
-    header = re.search(r"# /// script\n(.*?)# ///", bundle(source("ppo")), re.S)[1]
+    header = re.search(r"# /// script\n(.*?)# ///", bundle(ROOT / "ppo.py"), re.S)[1]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert tomllib.loads(re.sub(r"(?m)^# ", "", header))["dependencies"] == project["dependencies"]
+
+
+HIDE = f"""
+import sys
+
+class Hidden:
+    def find_spec(self, name, *_):
+        if name in {PROJECT}:
+            raise ModuleNotFoundError(f"No module named {{name!r}}")
+
+sys.meta_path.insert(0, Hidden())
+"""
 
 
 def without_the_project(folder):
     """An environment in which Python cannot find the project."""
     folder.mkdir()
-    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({PROJECT}))")
+    (folder / "sitecustomize.py").write_text(HIDE)
     return os.environ | {"PYTHONPATH": str(folder)}
 
 
@@ -151,7 +167,7 @@ def test_a_copy_on_a_machine_without_the_project_says_what_to_do(name, tmp_path)
     (tmp_path / "mine.py").write_text(re.sub(r"(?m)^(import|from) (torch|transformers|numpy)\b.*", "", source(name)))
     env = without_the_project(tmp_path / "hidden")
     run = subprocess.run([sys.executable, "mine.py"], cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert run.returncode == 1 and "pip install ." in run.stderr and "python -m rlhf_support.bundle" in run.stderr
+    assert run.returncode == 1 and "pip install ." in run.stderr
 
 
 def test_under_torchrun_a_run_is_reproduced_from_its_folder_alone(tiny, tmp_path):

@@ -14,6 +14,10 @@ from helpers import EOS, PROMPTS, draw_rollout, given, small, start, toy_reward,
 import grpo
 import ppo
 import rewards
+from rlhf_support.data.formats import read_rows
+from rlhf_support.data.prompt_ids import read_prompts
+from rlhf_support.data.response_ids import read_comparisons
+from rlhf_support.data.templates import write_chat
 
 CHATS = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
 W7 = [{"role": "user", "content": "w7"}]
@@ -175,17 +179,15 @@ def test_a_row_gives_the_same_prompt_from_any_source(source, templated, tmp_path
         "CONTENT", "{{ m.content }} {{ m.get('tool_calls') | tojson }}"
     )
     tokenizer, cfg = hf.AutoTokenizer.from_pretrained(templated(prints_json)), grpo.Config()
-    texts = [
-        [grpo.write_chat(cfg, tokenizer, *row) for row in grpo.read_prompts(cfg, each, {})] for each in (rows, data)
-    ]
+    texts = [[write_chat(cfg, tokenizer, *row) for row in read_prompts(cfg, each, {})] for each in (rows, data)]
     assert texts[0] == texts[1] and '"loud": false' in texts[1][-1]
-    comparisons = [rewards.read_comparisons(rewards.Config(), tokenizer, each) for each in (rows, data)]
+    comparisons = [read_comparisons(rewards.Config(), tokenizer, each) for each in (rows, data)]
     assert comparisons[0] == comparisons[1]
 
 
 def test_an_older_run_keeps_the_keys_that_arrow_added():
     table = datasets.Dataset.from_list([tool_row("w20", {"city": "a"}), tool_row("w21", {"loud": True})])
-    assert [row for _, row in grpo.read_rows(grpo.Config(keep_null_keys=True), table, [])] == table.to_list()
+    assert [row for _, row in read_rows(grpo.Config(keep_null_keys=True), table, [])] == table.to_list()
 
 
 def test_the_user_is_told_of_columns_that_nothing_reads(script, tiny, capsys):
@@ -206,7 +208,7 @@ WITH_TOOLS = TEMPLATE.replace("<bos> ", "<bos> {% for t in tools or [] %}{{ t.fu
 
 
 def comparison_ids(folder, row, **settings):
-    (row,), _ = rewards.read_comparisons(rewards.Config(**settings), hf.AutoTokenizer.from_pretrained(folder), [row])
+    (row,), _ = read_comparisons(rewards.Config(**settings), hf.AutoTokenizer.from_pretrained(folder), [row])
     return row.prompt, row.responses[0]
 
 

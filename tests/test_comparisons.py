@@ -7,6 +7,7 @@ from test_chats import CALL, W7, comparison_ids
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import rewards
+from rlhf_support.data.response_ids import read_comparisons
 
 PAIR = {"prompt": "w6", "chosen": "w7 w8", "rejected": "w7 w9"}
 
@@ -16,7 +17,7 @@ def answer(**more):
 
 
 def comparisons(tokenizer, *rows, **settings):
-    return rewards.read_comparisons(rewards.Config(**settings), tokenizer, rows)[0]
+    return read_comparisons(rewards.Config(**settings), tokenizer, rows)[0]
 
 
 @pytest.mark.parametrize(

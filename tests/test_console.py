@@ -6,6 +6,8 @@ import sys
 from helpers import PROMPTS
 from test_run_folder import train
 
+from rlhf_support.console import say
+
 
 def test_a_terminal_that_lacks_a_character(script, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
@@ -15,6 +17,6 @@ def test_a_terminal_that_lacks_a_character(script, tiny, tmp_path, monkeypatch):
 
 def test_control_characters_do_not_reach_the_terminal(script, tiny, tmp_path, capsys):
     train(script, tiny(), tmp_path, data=[f"\x1b[2J\x07\u202e {prompt}" for prompt in PROMPTS])
-    script.say("\x1b[2J")
+    say("\x1b[2J")
     printed = capsys.readouterr().out
     assert "\\x1b[2J" in printed and not set(printed) & set("\x1b\x07\u202e")

@@ -16,6 +16,8 @@ from helpers import PROMPTS, ROOT, read_jsonl, small, toy_reward
 import grpo
 import ppo
 import rewards
+from rlhf_support.models.processes import step_if_finite
+from rlhf_support.settings import check_values
 
 SCRIPTS = {script.__name__: script for script in (ppo, grpo, rewards)}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -104,9 +106,7 @@ EXAMPLES = [page.read_text("utf-8") for page in PAGES if page.name != "changing.
 @pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", "".join(EXAMPLES), re.S), ids=lambda x: x[:25])
 def test_python_examples_train(code, tiny_defaults, monkeypatch):
     steps = []
-    for script in ppo, grpo:
-        step = script.step_if_finite
-        monkeypatch.setattr(script, "step_if_finite", lambda run, step=step: steps.append(step(run)) or steps[-1])
+    monkeypatch.setattr("rlhf_support.models.step_if_finite", lambda run: steps.append(step_if_finite(run)) or 0.0)
     exec(code, {})
     assert steps and all(map(math.isfinite, steps))
 
@@ -120,7 +120,7 @@ def test_commands_have_valid_flags(name, line):
     cfg = SCRIPTS[name].parse_args(words)
     assert {word[2:] for word in words if word.startswith("--")} <= set(vars(cfg))
     cfg.report_to, cfg.tracker_kwargs = (), {}  # The trackers may not be installed.
-    rewards.check_values(cfg, "batch_size") if name == "rewards" else SCRIPTS[name].check_config(cfg)
+    check_values(cfg, "batch_size") if name == "rewards" else SCRIPTS[name].check_config(cfg)
 
 
 def test_flags_in_prose_exist():

@@ -13,6 +13,7 @@ from helpers import EOS, FULL_STOP, PROMPTS, ROOT, draw_rollout, gradient, prepa
 import grpo
 import ppo
 import rewards
+from rlhf_support.scoring.reward_models import without_stop
 
 CHATS = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
 
@@ -71,7 +72,7 @@ def test_a_penalty_that_has_become_a_bonus_gets_a_warning(level, warned, tiny, c
 @pytest.mark.parametrize("large", [30, 30_000], ids=["a large vocabulary", "a small one"])
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_looking_at_a_gradient_gives_it_and_leaves_the_step_alone(script, kind, large, tiny, monkeypatch):
-    monkeypatch.setattr("rlhf_support.speed.LARGE_VOCABULARY", large)
+    monkeypatch.setattr("rlhf_support.models.speed.LARGE_VOCABULARY", large)
     run = start(script, tiny(kind), num_epochs=1, max_grad_norm=0.0)
     rollout = prepare(script, run, draw_rollout(script, run))
     expected, compute_loss, seen = gradient(script, run, rollout), script.compute_loss, []
@@ -136,8 +137,8 @@ def test_a_reward_model_is_not_trained_on_a_token_with_no_embedding(tiny, tmp_pa
 
 def test_a_full_stop_after_eos_is_text(tiny):
     run = start(ppo, tiny())
-    assert ppo.without_stop(run, [20, EOS, FULL_STOP]) == [20, EOS, FULL_STOP]
-    assert ppo.without_stop(run, [20, FULL_STOP, EOS]) == [20, FULL_STOP]
+    assert without_stop(run, [20, EOS, FULL_STOP]) == [20, EOS, FULL_STOP]
+    assert without_stop(run, [20, FULL_STOP, EOS]) == [20, FULL_STOP]
 
 
 def test_importing_a_reward_again_does_not_grow_the_path(script, tiny, tmp_path, monkeypatch):

@@ -16,6 +16,11 @@ from test_chats import CHATS
 import grpo
 import ppo
 import rewards
+from rlhf_support.rollouts import longest
+from rlhf_support.runs.metrics import response_metrics
+from rlhf_support.runs.samples import sample_rows
+from rlhf_support.runs.setting_up import stock_logits
+from rlhf_support.safe_writing import to_json
 
 # The tiny models then stop at one token in six.
 SHORT_TURNS = dict(stop_token="eos", response_length=24, generate_past_stop=False)
@@ -65,7 +70,7 @@ def test_each_turn_is_drawn_after_reading_the_replies(script, tiny, kind):
     assert rollout.turns.max() >= 3 and rollout.mask.equal(rollout.response_mask)
     torch.testing.assert_close(rollout.logprobs * rollout.mask, script.logprobs_under(run, run.policy, rollout))
     for example, ids, logprobs, mask in zip(rollout.examples, rollout.response_ids, rollout.logprobs, rollout.mask):  # noqa: B905
-        logits = script.stock_logits(run.policy, torch.tensor(example.prompt_ids), ids)
+        logits = stock_logits(run.policy, torch.tensor(example.prompt_ids), ids)
         torch.testing.assert_close(
             logprobs[mask], (logits / 2).log_softmax(-1)[range(24), ids][mask], atol=1e-4, rtol=0
         )
@@ -120,7 +125,7 @@ def test_a_long_reply_is_cut_and_counted(script, tiny, monkeypatch, capsys):
     writing(script, monkeypatch, 7, EOS)
     rollout = script.score(run, script.sample(run, run.train_set[:3], 1))
     assert rollout.lengths.tolist() == [24, 24, 2] and rollout.stopped.tolist() == [False, False, True]
-    metrics = script.response_metrics(run, rollout)
+    metrics = response_metrics(run, rollout)
     assert (metrics["episode/cut_replies"], metrics["response/length"], metrics["episode/turns"]) == (1, 2, 1)
     assert "was cut" in capsys.readouterr().out
 
@@ -232,7 +237,7 @@ def test_only_the_last_turns_stop_ends_an_episode(script, tiny):
     run = begin(script, tiny())
     rollout = episodes(script, run, [7, [EOS, 8], 9], [7, EOS, [8], 9, EOS, 9], [7, EOS, [8, EOS]])
     assert rollout.lengths.tolist() == [4, 5, 4] and rollout.stopped.tolist() == [False, True, False]
-    assert script.longest(rollout.mask) == 5 and rollout.mask.sum(1).tolist() == [2, 4, 2]
+    assert longest(rollout.mask) == 5 and rollout.mask.sum(1).tolist() == [2, 4, 2]
 
 
 @pytest.mark.parametrize("slot, places", [("last_token", [5, 1]), ("after_stop", [6, 2])])
@@ -412,7 +417,7 @@ def test_each_token_has_its_turn_and_a_replay_has_the_same(script, tiny, monkeyp
     run = begin(script, tiny(), environment, count, **NO_SCALE[script])
     writing(script, monkeypatch, 7, EOS, 9, 9, EOS, 8, EOS)
     rollout = script.score(run, script.sample(run, run.train_set[:1], 1))
-    (row,) = json.loads(script.to_json(script.sample_rows(run, rollout, 1)))
+    (row,) = json.loads(to_json(sample_rows(run, rollout, 1)))
     assert row["token_turns"] == [1, 1, 1, 1, 2, 3, 3]
     again = script.score(run, script.make_rollout(run, rollout.examples, [row]))
     for each in rollout, again:

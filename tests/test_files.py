@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import ppo
 import rewards
+from rlhf_support.data.formats import TEXT_FORMATS, read_rows
 
 ROWS = [{"prompt": 'Café, "two"; please', "solution": "007"}, {"prompt": "One\ntwo", "solution": "NA"}]
 CSV = 'prompt,solution\n"Café, ""two""; please",007\n"One\ntwo",NA\n'
@@ -22,7 +23,7 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def read(source, **settings):
-    return [row for _, row in ppo.read_rows(ppo.Config(**settings), source, ["prompt"])]
+    return [row for _, row in read_rows(ppo.Config(**settings), source, ["prompt"])]
 
 
 def read_back(path, content):
@@ -138,7 +139,7 @@ def ordered(row):
     return {"prompt": row["prompt"], "n": row["n"]}
 
 
-@given(st.binary(max_size=30) | TEXT.map(lambda text: f"prompt,n\n{text}".encode()), st.sampled_from(ppo.TEXT_FORMATS))
+@given(st.binary(max_size=30) | TEXT.map(lambda text: f"prompt,n\n{text}".encode()), st.sampled_from(TEXT_FORMATS))
 def test_any_bytes_give_rows_or_a_plain_error(tmp_path_factory, content, suffix):
     try:
         assert isinstance(read_back(tmp_path_factory.getbasetemp() / f"b{suffix}", content), list)
@@ -166,10 +167,10 @@ def test_a_folder_of_json_lines_gives_the_rows_of_its_file(tmp_path):
     rows = [{"prompt": "w7", "code": "007", "day": "2020-01-02"}, {"prompt": "w8", "code": 7, "day": "2020-01-03"}]
     (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     for script in ppo, rewards:
-        assert [row for _, row in script.read_rows(script.Config(), str(tmp_path), ["prompt"])] == rows
+        assert [row for _, row in read_rows(script.Config(), str(tmp_path), ["prompt"])] == rows
 
 
 def test_a_slice_of_a_folders_split(tmp_path):
     (tmp_path / "train.jsonl").write_text('{"prompt": "w7"}\n{"prompt": "w8"}\n')
-    rows = ppo.read_rows(ppo.Config(dataset_split="train[:1]"), str(tmp_path), ["prompt"])
+    rows = read_rows(ppo.Config(dataset_split="train[:1]"), str(tmp_path), ["prompt"])
     assert [row for _, row in rows] == [{"prompt": "w7"}]

@@ -13,6 +13,7 @@ from helpers import EOS, PROMPTS, distance, draw_rollout, given, learn, prepare,
 
 import grpo
 import ppo
+from rlhf_support.settings import check_config
 
 IDS = torch.arange(12).view(2, 6) + 6
 
@@ -170,7 +171,7 @@ def test_advantages_and_returns_that_were_changed_in_place_are_noticed(tiny):
 def test_any_key_of_a_preset_acts(script, monkeypatch):
     monkeypatch.setitem(script.PRESETS, "mine", {"temperature": 0.3, "num_epochs": 7})
     cfg = script.parse_args(["--preset", "mine", "--num_epochs", "1"])
-    script.check_config(cfg)
+    check_config(cfg)
     assert (cfg.temperature, cfg.num_epochs, cfg.kl_coef) == (0.3, 1, script.Config().kl_coef)
     script.PRESETS["mine"]["temprature"] = 1
     with pytest.raises(script.InputError, match="temprature"):

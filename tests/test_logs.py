@@ -42,7 +42,7 @@ def test_a_warning_when_no_response_stops(script, tiny, tmp_path, capsys):
 
 
 def test_the_model_is_saved_before_the_closing_table_is_printed(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlhf_support.logs.show_evaluations", lambda *_: 1 / 0)
+    monkeypatch.setattr("rlhf_support.runs.logs.show_evaluations", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train_or_resume(grpo, tiny(), tmp_path)
     assert (tmp_path / "model/model.safetensors").exists()

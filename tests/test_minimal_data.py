@@ -14,6 +14,7 @@ from replay import load_script
 from test_comparisons import like_llama
 
 import ppo
+from rlhf_support.scoring.reward_models import reward_model_scores
 
 NAMES = ["sft", "reward_model", "dpo", "ppo"]
 TEXTS = [f"w{a} w{b}" for a in range(10, 15) for b in range(10, 18)]
@@ -103,7 +104,7 @@ def test_a_reward_model_of_chats_scores_alike_in_both_ppos(run, tiny, capsys):
     short = run("ppo", CHATS, reward_funcs="reward_model", stop_token="eos")
     assert "`reward`" not in capsys.readouterr().out
     full = start(ppo, tiny("llama"), ["reward_model"], CHATS[:1], normalize_scores=False)
-    expected = ppo.reward_model_scores(full, full.rewards["reward_model"], full.train_set * 2, [[7, 9, EOS], [8, EOS]])
+    expected = reward_model_scores(full, full.rewards["reward_model"], full.train_set * 2, [[7, 9, EOS], [8, EOS]])
     scores = short.learned_scores("reward_model", [CHATS[0]["prompt"]] * 2, [" w7 w9", " w8"])
     torch.testing.assert_close(scores, expected)
     with pytest.raises(AssertionError, match="learned from chat prompts"):

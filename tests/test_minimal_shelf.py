@@ -24,6 +24,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ppo
 import rewards
+from rlhf_support.scoring.reward_models import reward_model_scores
 
 NAMES = ["sft", "reward_model", "ppo", "dpo", "grpo", "tool_use", "distill"]
 SHORT = {name: load_script(ROOT / f"minimal/{name}.py") for name in NAMES}
@@ -254,7 +255,7 @@ def test_the_three_commands_of_the_readme_chain(command, speller, tmp_path, caps
     # The full script gives a response the score that the short one does.
     run = start(ppo, "runs/sft", ["runs/rm"], ["It rained."], normalize_scores=False, missing_stop="ignore")
     ids = run.tokenizer.encode(" Good.")
-    full = ppo.reward_model_scores(run, run.rewards["rm"], run.train_set, [ids]).item()
+    full = reward_model_scores(run, run.rewards["rm"], run.train_set, [ids]).item()
     assert full == pytest.approx(load_script(ROOT / "minimal/ppo.py").learned_score("runs/rm", "It rained.", " Good."))
 
 

@@ -28,6 +28,8 @@ from test_loading import stock, with_lora
 import grpo
 import ppo
 import rewards
+from rlhf_support.models.forward_passes import can_share_prompts
+from rlhf_support.models.loading import context_length
 
 SHORT, LONG, RESPONSES = [7], list(range(6, 26)), [[9, 10, EOS], [11, 12, 13, 14, 15]]
 
@@ -197,4 +199,4 @@ def test_a_text_config_inside_another_is_read():
     text = dict(max_position_embeddings=10, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     model = torch.nn.Module()
     model.config = hf.Qwen3_5Config(text_config=text)
-    assert grpo.context_length(model) == 10 and not grpo.can_share_prompts(grpo.Config(), model)
+    assert context_length(model) == 10 and not can_share_prompts(grpo.Config(), model)

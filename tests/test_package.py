@@ -2,7 +2,6 @@
 
 import ast
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +9,8 @@ import sys
 import pytest
 from helpers import ROOT, code_of, definitions, flags
 
-import rlhf_support
-
-MODULES = re.findall(r"^    (\w+)  ", rlhf_support.__doc__, re.M)
+PARTS = ["models", "data", "scoring", "runs"]
+FULL_SCRIPTS = ["ppo.py", "grpo.py", "rewards.py"]
 
 
 def imports_of(path):
@@ -23,18 +21,20 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_a_module_imports_only_those_before_it_and_never_a_script():
-    assert {path.stem for path in ROOT.glob("rlhf_support/*.py")} == {"__init__", *MODULES}, "List it in __init__.py."
-    for place, module in enumerate(MODULES):
-        for name in imports_of(ROOT / f"rlhf_support/{module}.py"):
+@pytest.mark.parametrize("part", ["", *PARTS])
+def test_a_part_imports_only_those_before_it_and_never_a_script(part):
+    later = PARTS[PARTS.index(part) + 1 :] if part else PARTS
+    for path in (ROOT / "rlhf_support" / part).glob("*.py"):
+        for name in imports_of(path):
             top, _, rest = name.partition(".")
-            assert top not in ("ppo", "grpo", "rewards", "minimal", "tools"), f"{module} imports {name}."
-            assert top != "rlhf_support" or rest.split(".")[0] in MODULES[:place], f"{module} imports {name}."
+            assert top not in ("ppo", "grpo", "rewards", "minimal", "tools"), f"{path} imports {name}."
+            assert top != "rlhf_support" or rest.split(".")[0] not in later, f"{path} imports {name}."
 
 
-def test_no_two_modules_define_one_name():
-    names = [name for path in ROOT.glob("rlhf_support/*.py") for name in definitions(path.read_text("utf-8"))]
-    assert [name for name in set(names) if names.count(name) > 1] == [], "A bundle puts them all in one file."
+@pytest.mark.parametrize("name", FULL_SCRIPTS)
+def test_a_script_takes_few_names_from_the_package(name):
+    assert len([name for name in imports_of(ROOT / name) if name.startswith("rlhf_support")]) <= 20
+    assert "__getattr__" not in definitions((ROOT / name).read_text("utf-8"))
 
 
 TWINS = """sample generate is_stop find_stops make_rollout accumulate_gradients sampler_weights learning_rate_at draw
@@ -69,4 +69,6 @@ def test_an_installed_wheel_serves_a_copy_of_a_script_in_any_folder(tiny, tmp_pa
     assert run.returncode == 0 and str(tmp_path / "site") in run.stdout, run.stderr
     assert "Warning" not in run.stderr and "[transformers]" not in run.stderr
     (folder,) = tmp_path.glob("work/runs/grpo-*")
-    assert (folder / "model/model.safetensors").exists() and "def accuracy_reward" in (folder / "script.py").read_text()
+    assert (folder / "model/model.safetensors").exists() and "#|def accuracy_reward" in (
+        folder / "script.py"
+    ).read_text()

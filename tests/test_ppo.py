@@ -8,6 +8,7 @@ import torch
 from helpers import EOS, FULL_STOP, distance, draw_rollout, given, gradient, prepare, start, weights
 
 import ppo
+from rlhf_support.scoring.total_score import call_rewards
 
 
 def test_P9_whitening_table():
@@ -103,7 +104,7 @@ def test_Nplus22_a_copied_critic_starts_at_the_score(tiny, normalize):
 def test_R3_scores_are_normalised(tiny):
     run = start(ppo, tiny(), normalize_samples=64)
     rollout = ppo.sample(run, ppo.next_prompts(run, 64), "normalize")
-    scores = run.score_gain * ppo.call_rewards(run, rollout, rollout.sampled).scores + run.score_bias
+    scores = run.score_gain * call_rewards(run, rollout, rollout.sampled).scores + run.score_bias
     assert (float(scores.mean()), float(scores.std(correction=0))) == pytest.approx((0, 1), abs=1e-5)
     constant = start(ppo, tiny(), [lambda completions: [0.1] * len(completions)], normalize_samples=21)
     assert (constant.score_gain, constant.score_bias) == pytest.approx((1, -0.1))

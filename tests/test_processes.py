@@ -73,25 +73,25 @@ def judge(prompts, episode_id, turn, completion_ids):
     assert all(kept.get(name, 0) >= n - 1 for name, n in zip(episode_id, turn))  # It was played in this process.
     return toy_reward(completion_ids)
 
-torch.manual_seed(grpo.rank())  # Each process draws other adapters.
+torch.manual_seed(rank())  # Each process draws other adapters.
 policy = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), peft.LoraConfig(r=2))
 sizes = dict(batch_size=12, response_length=16, eval_samples=4)
 cfg = small(grpo, model, **sizes, adam_eps=1e-4, output_dir=str(folder / "lora"))
 run = grpo.train(cfg, [judge], PROMPTS, policy, environment=tool)
 found["weights"] = torch.cat([w.flatten() for w in policy.parameters() if w.requires_grad]).tolist()
 
-if grpo.world_size() > 1:
+if world_size() > 1:
     try:
-        grpo.setup(cfg, [toy_reward], PROMPTS[grpo.rank():])
+        grpo.setup(cfg, [toy_reward], PROMPTS[rank():])
     except grpo.InputError as refusal:
         found["refusal"] = str(refusal)
     for case in FULL_CASES:
         spec, words = command(case, folder / case, micro_batch_size=3, device="cpu")
         script = {"ppo.py": ppo, "grpo.py": grpo}[spec["script"]]
         script.train(script.parse_args(words))
-        if grpo.rank() == 0:
+        if rank() == 0:
             found[case] = error(case, folder / case)
-(folder / f"{grpo.rank()}.json").write_text(json.dumps(found))
+(folder / f"{rank()}.json").write_text(json.dumps(found))
 """
 
 

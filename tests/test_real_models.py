@@ -7,6 +7,9 @@ from helpers import draw_rollout, given, learn, prepare, start, weights
 import grpo
 import ppo
 import rewards
+from rlhf_support.data.response_ids import encode_comparison
+from rlhf_support.models.forward_passes import predict
+from rlhf_support.models.loading import load
 
 pytestmark = pytest.mark.real_models
 TEXTS = ["The council met on Monday and voted to rebuild the old bridge over the river.", "Rain fell all week."]
@@ -17,7 +20,7 @@ def test_G3_the_blogs_logits_and_logprobs():
     rollout = given(ppo, run, [[23073], [11, 11, 11]], [[11, 339, 561, 0]] * 2)
     inputs = ppo.model_inputs(run, run.policy, rollout, 4)
     assert inputs["position_ids"][0].tolist() == [0, 0, 0, 1, 2, 3]
-    logits = ppo.predict(run.policy, inputs, rollout.mask)[0]
+    logits = predict(run.policy, inputs, rollout.mask)[0]
     assert logits[:4, 0].tolist() == pytest.approx([-35.2869, -111.3040, -111.5151, -122.6978], abs=1e-3)
     assert rollout.logprobs[0, :3].tolist() == pytest.approx([-3.3213, -4.9980, -3.8690], abs=1e-3)
 
@@ -54,9 +57,7 @@ def test_the_default_grpo_task():
 
 
 def test_Nplus3_a_response_gets_its_leading_space_and_eos():
-    tokenizer = rewards.load(rewards.transformers.AutoTokenizer, "distilbert/distilgpt2")
+    tokenizer = load(rewards.transformers.AutoTokenizer, "distilbert/distilgpt2")
     for space, expected in (True, "It was good<|endoftext|>"), (False, "It wasgood<|endoftext|>"):
-        prompt, responses = rewards.encode_comparison(
-            rewards.Config(leading_space=space), tokenizer, "", "It was", ["good"]
-        )
+        prompt, responses = encode_comparison(rewards.Config(leading_space=space), tokenizer, "", "It was", ["good"])
         assert tokenizer.decode(prompt + responses[0]) == expected

@@ -19,8 +19,9 @@ from helpers import (
     weights,
 )
 
-import grpo
 import ppo
+from rlhf_support.runs.metrics import pass_at_k, sampler_metrics
+from rlhf_support.runs.setting_up import stock_logits
 
 
 def without_kl(script):
@@ -35,7 +36,7 @@ def test_the_capped_ratio_multiplies_each_tokens_policy_loss(script, tiny):
     rollout = prepare(
         script, run, drawn.with_columns(sampler_logprobs=drawn.logprobs - ratios.log(), logprobs=0 * ratios)
     )
-    ours, metrics = gradient(script, run, rollout), script.sampler_metrics(run, rollout)
+    ours, metrics = gradient(script, run, rollout), sampler_metrics(run, rollout)
 
     run.cfg.sampler_ratio_cap = 0
     weighted = rollout.with_columns(advantages=rollout.advantages.view(8, -1) * ratios.clamp(max=2))
@@ -70,7 +71,7 @@ def test_the_entropy_bonus_is_the_gradient_of_the_exact_entropy(script, tiny):
 
     entropies = []
     for example, ids, mask in zip(rollout.examples, rollout.response_ids, rollout.mask, strict=True):
-        logits = script.stock_logits(run.policy, torch.tensor(example.prompt_ids), ids)[mask]
+        logits = stock_logits(run.policy, torch.tensor(example.prompt_ids), ids)[mask]
         entropies.append(torch.distributions.Categorical(logits=logits / 0.8).entropy())
     expected = torch.autograd.grad(-0.3 * torch.cat(entropies).mean(), [*run.policy.parameters()])
     expected = torch.cat([part.flatten() for part in expected])
@@ -92,7 +93,7 @@ def test_at_0_the_entropy_is_never_computed(script, tiny, monkeypatch):
 @pytest.mark.parametrize("k", [1, 2, 4])
 def test_pass_at_k_is_unbiased(k):
     p, n = 0.3, 6
-    mean = sum(math.comb(n, c) * p**c * (1 - p) ** (n - c) * grpo.pass_at_k(n, c, k) for c in range(n + 1))
+    mean = sum(math.comb(n, c) * p**c * (1 - p) ** (n - c) * pass_at_k(n, c, k) for c in range(n + 1))
     assert mean == pytest.approx(1 - (1 - p) ** k)
 
 

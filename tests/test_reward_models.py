@@ -16,6 +16,8 @@ from test_scoring import begin, raw_scores
 
 import grpo
 import rewards
+from rlhf_support.data.templates import has_chats
+from rlhf_support.scoring.reward_models import as_conversation, reward_model_scores
 
 
 @pytest.mark.parametrize("ending, pad", [(" w31", None), ("", EOS)])
@@ -44,9 +46,9 @@ def test_a_reward_model_must_see_the_reasoning_that_it_judges(tiny, templated):
     run = start(grpo, tiny("llama"), [templated(TURNS.replace("CONTENT", NO_REASONING), "reward")], [W7])
     run.tokenizer.add_tokens(["</think>"])
     (judge,) = run.rewards.values()
-    assert grpo.as_conversation(run, judge, run.train_set[0], [9])
+    assert as_conversation(run, judge, run.train_set[0], [9])
     with pytest.raises(grpo.InputError, match="leaves out the reasoning"):
-        grpo.as_conversation(run, judge, run.train_set[0], run.tokenizer.encode("w8 </think> w9")[1:])
+        as_conversation(run, judge, run.train_set[0], run.tokenizer.encode("w8 </think> w9")[1:])
 
 
 def test_another_tokenizer_does_not_read_the_policys_chat_template(script, tiny):
@@ -54,7 +56,7 @@ def test_another_tokenizer_does_not_read_the_policys_chat_template(script, tiny)
     example = run.train_set[0]
     (reward,) = run.rewards.values()
     plain = script.Example("w7", [7], [7], {})
-    scores = script.reward_model_scores(run, reward, [example, plain], [[9], [9]])
+    scores = reward_model_scores(run, reward, [example, plain], [[9], [9]])
     assert scores[0].item() == pytest.approx(scores[1].item())
 
 
@@ -103,12 +105,12 @@ def test_a_reward_model_gets_the_ids_that_training_would_have_made(templated, le
     pair = {"prompt": learned, "chosen": "w9 w10", "rejected": "w8"}
     trainer = rewards.setup(rewards.Config(model=base, append_eos=append_eos, preset="tldr2024"), [pair])
     run = start(grpo, policy, [(trainer.model, trainer.tokenizer)], [asked], chat_template=flag)
-    stop = 31 if grpo.has_chats(run) else EOS
+    stop = 31 if has_chats(run) else EOS
     rollout = given(grpo, run, [[7]], [[9, 10, stop]]).with_columns(examples=run.train_set)
 
     (row,) = trainer.train_set
     expected = row.prompt + row.responses[0]
-    if not grpo.has_chats(run) and learned == "w7":  # Plain text goes as the policy read it, with its tokenizer's BOS.
+    if not has_chats(run) and learned == "w7":  # Plain text goes as the policy read it, with its tokenizer's BOS.
         expected = [1, *expected]
     assert grpo.score(run, rollout).scores.item() == pytest.approx(rewards.score(trainer, [expected]).item(), abs=1e-5)
     assert trainer.model.config.score_at_eos == append_eos

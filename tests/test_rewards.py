@@ -12,6 +12,9 @@ from helpers import EOS, PROMPTS, distance, given, read_jsonl, start, weights
 
 import ppo
 import rewards
+from rlhf_support.data.response_ids import read_comparisons, split_off_prompt
+from rlhf_support.safe_writing import lock
+from rlhf_support.scoring.reward_models import reward_model_scores
 
 PAIRS = [
     {"prompt": prompt, "chosen": f"w{10 + i} w7", "rejected": f"w{10 + i} w8 w8"}
@@ -94,7 +97,7 @@ def test_the_saved_model_gives_the_same_scores_everywhere(script, tiny, tmp_path
     ],
 )
 def test_row_formats(tiny, row, prompt, responses, best):
-    rows, _ = rewards.read_comparisons(rewards.Config(), hf.AutoTokenizer.from_pretrained(tiny("llama")), [row])
+    rows, _ = read_comparisons(rewards.Config(), hf.AutoTokenizer.from_pretrained(tiny("llama")), [row])
     assert rows == [rewards.Comparison(prompt or [1, 3, 7, EOS, 4], responses or [[8, EOS], [9, EOS]], best)]
 
 
@@ -137,19 +140,19 @@ def test_without_data_the_classifier_chooses_and_the_labels_say_so(tiny, tmp_pat
     (judge,) = trainer.rewards.values()
     for row in run.train_set:
         example = ppo.Example("", row.prompt, row.prompt, {})
-        assert ppo.reward_model_scores(trainer, judge, [example] * 4, row.responses).argmax() == row.best
+        assert reward_model_scores(trainer, judge, [example] * 4, row.responses).argmax() == row.best
 
 
 def test_whole_transcripts_share_their_beginning(tiny, capsys):
     asked = "\n\nHuman: w7\n\nAssistant: w8\n\nHuman: w9\n\nAssistant:"
-    assert rewards.split_off_prompt(None, [asked + " w10 w11", asked + " w10 w12"]) == (asked, [" w10 w11", " w10 w12"])
+    assert split_off_prompt(None, [asked + " w10 w11", asked + " w10 w12"]) == (asked, [" w10 w11", " w10 w12"])
     data = [
         {"chosen": asked + " w10 w11", "rejected": asked + " w10 w12"},
         {"chosen": asked + " w10", "rejected": asked.replace("w8", "w20") + " w11"},
         {"chosen": [USER, REPLY("w8"), USER, REPLY("w9")], "rejected": [USER, REPLY("w9"), USER, REPLY("w9")]},
         {"chosen": "w7 w8 w10", "rejected": "w7 w8 w11"},
     ]
-    rows, _ = rewards.read_comparisons(rewards.Config(), hf.AutoTokenizer.from_pretrained(tiny()), data)
+    rows, _ = read_comparisons(rewards.Config(), hf.AutoTokenizer.from_pretrained(tiny()), data)
     assert rows == [
         rewards.Comparison([2, 7, 2, 8, 2, 9, 2], [[10, 11, EOS], [10, 12, EOS]], 0),
         rewards.Comparison([7, 8], [[10, EOS], [11, EOS]], 0),
@@ -169,7 +172,7 @@ def test_it_saves_inside_its_folder_and_its_hint_fits(tiny, tmp_path, capsys):
 
 
 def test_a_folder_in_use_is_refused(tiny, tmp_path):
-    with rewards.lock(tmp_path), pytest.raises(rewards.InputError, match="Another run"):
+    with lock(tmp_path), pytest.raises(rewards.InputError, match="Another run"):
         rewards.train(config(tiny(), output_dir=str(tmp_path)), PAIRS)
 
 

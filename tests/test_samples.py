@@ -6,7 +6,7 @@ from helpers import EOS, PROMPTS, ROOT, read_jsonl, small, start, toy_reward
 from test_episodes import begin, writing
 
 import ppo
-from rlhf_support.samples import sample_rows, token_texts
+from rlhf_support.runs.samples import sample_rows, token_texts
 
 
 def test_every_row_has_its_rewards_and_a_few_have_their_tokens(script, tiny):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import grpo
 import ppo
+from rlhf_support.models.loading import decoder_prefix
 
 
 def test_G4_generation_settings_do_not_leak_in(script, tiny):
@@ -96,7 +97,7 @@ def test_the_missing_stop_penalty_looks_for_the_stop_token(tiny, settings, score
 
 def test_barts_decoder_prefix_is_not_response(script, tiny):
     run = start(script, tiny("bart"), stop_token="eos", generate_past_stop=False)
-    assert script.decoder_prefix(run.policy).tolist() == [EOS, 1]
+    assert decoder_prefix(run.policy).tolist() == [EOS, 1]
     rollout = draw_rollout(script, run)
     assert rollout.lengths.max() == 8 and (rollout.response_ids[:, 0] > 1).any()
 

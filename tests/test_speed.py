@@ -9,6 +9,7 @@ from helpers import distance, draw_rollout, given, gradient, prepare, start, wei
 
 import grpo
 import ppo
+from rlhf_support.models.speed import LeanLinear, speed_ups
 
 
 @pytest.mark.parametrize("micro_batch_size", [16, 6])
@@ -46,12 +47,12 @@ def test_skipping_tied_groups_leaves_the_gradient(tiny, average):
 
 
 def test_lean_layers_sparse_embeddings_and_the_fused_gelu_give_the_stock_gradient(tiny, kind, monkeypatch):
-    monkeypatch.setattr("rlhf_support.speed.LARGE_VOCABULARY", 30)
+    monkeypatch.setattr("rlhf_support.models.speed.LARGE_VOCABULARY", 30)
     seq2seq, ids = kind in ("t5", "bart"), torch.arange(30).view(3, 10) % 7
     run = start(grpo, tiny(kind))
     ours = run.policy
     stock = (hf.AutoModelForSeq2SeqLM if seq2seq else hf.AutoModelForCausalLM).from_pretrained(tiny(kind))
-    with grpo.speed_ups(run):
+    with speed_ups(run):
         changed = {type(module).__name__ for module in ours.modules() if "forward" in vars(module)}
         assert kind != "gpt2" or changed == {"Linear", "Embedding", "NewGELUActivation"}
         for model in ours, stock, ours, stock:  # twice, so that gradients add up
@@ -63,7 +64,7 @@ def test_lean_layers_sparse_embeddings_and_the_fused_gelu_give_the_stock_gradien
 @pytest.mark.parametrize("rows, outputs", [(5, 40_000), (5, 7), (100, 7)])
 def test_each_way_to_multiply_gives_the_stock_result(rows, outputs, bias):
     layer, inputs = torch.nn.Linear(8, outputs, bias=bias), torch.randn(2, rows, 8)
-    assert torch.allclose(ppo.LeanLinear.apply(inputs, layer.weight, layer.bias), layer(inputs), atol=1e-5)
+    assert torch.allclose(LeanLinear.apply(inputs, layer.weight, layer.bias), layer(inputs), atol=1e-5)
 
 
 def test_fused_adam_is_adam():

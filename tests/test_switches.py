@@ -8,6 +8,7 @@ from helpers import PROMPTS, distance, small, toy_reward, weights
 
 import grpo
 import ppo
+from rlhf_support.runs.run_folder import FREE_SETTINGS
 
 # Each entry is a change, and the other settings under which it can act.
 PPO = [
@@ -77,6 +78,6 @@ def test_the_switch_changes_the_weights(script, change, base, tiny, tmp_path, me
 @pytest.mark.parametrize("script, rows", [(ppo, PPO), (grpo, GRPO)])
 def test_every_switch_is_listed(script, rows):
     listed = {name for change, _ in rows for name in change} | {"generate_past_stop"}  # See test_sampling.py.
-    others = NOT_SWITCHES.split() + script.FREE_SETTINGS.split()
+    others = NOT_SWITCHES.split() + FREE_SETTINGS.split()
     others += ["builtin_prompts", "stop_at_turn_end", "chat_defaults"] if script is ppo else []
     assert {spec.name for spec in fields(script.Config)} - listed == set(others)

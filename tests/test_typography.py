@@ -2,7 +2,7 @@
 
 import doctest
 
-from rlhf_support import answers, typography
+from rlhf_support.scoring import answers, typography
 
 
 def test_the_example_of_each_step():

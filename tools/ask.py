@@ -29,7 +29,7 @@ from rlhf_tools.sampling import (
 )
 
 from rlhf_support.console import InputError, require, say
-from rlhf_support.rows import Rollout, is_chat
+from rlhf_support.rollouts import Rollout, is_chat
 
 NO_LIMIT = 10**6  # A question is never cut. One that is too long for the model is refused.
 

@@ -29,10 +29,10 @@ from rlhf_tools.sampling import (
 from tqdm import tqdm
 
 import ppo
-from rlhf_support.chats import special_tokens
 from rlhf_support.console import require, say
-from rlhf_support.prompts import read_prompts
-from rlhf_support.rows import Example, as_chat, is_chat, went_as_chat
+from rlhf_support.data.prompt_ids import read_prompts
+from rlhf_support.data.templates import special_tokens
+from rlhf_support.rollouts import Example, as_chat, is_chat, went_as_chat
 
 ATTEMPTS = 3  # A prompt whose two responses are alike is passed over, up to this many times --pairs.
 PAIRS_AT_ONCE = 16

@@ -9,7 +9,7 @@ import jinja2
 from rlhf_tools.runs import is_number
 
 from rlhf_support.console import require
-from rlhf_support.folders import write_then_rename
+from rlhf_support.safe_writing import write_then_rename
 
 PAGES = Path(__file__).parent / "pages"
 

@@ -14,16 +14,16 @@ from rlhf_tools.settings import in_words
 
 import grpo
 import ppo
-from rlhf_support.chats import encode, template_markers
 from rlhf_support.console import InputError, require, say
-from rlhf_support.episodes import find_environment
-from rlhf_support.folders import saved_when
-from rlhf_support.models import check_context, check_embeddings, load, load_policy, pick_device
-from rlhf_support.prompts import check_columns, make_examples
-from rlhf_support.rows import Example, Rollout, as_chat, is_chat
-from rlhf_support.run_folder import OLDER_PROMPTS
+from rlhf_support.data.prompt_ids import check_columns, make_examples
+from rlhf_support.data.stop_tokens import declared_eos_ids, find_stop_ids
+from rlhf_support.data.templates import encode, template_markers
+from rlhf_support.models.loading import check_context, check_embeddings, load, load_policy, pick_device
+from rlhf_support.rollouts import Example, Rollout, as_chat, is_chat
+from rlhf_support.runs.run_folder import OLDER_PROMPTS
+from rlhf_support.safe_writing import saved_when
+from rlhf_support.scoring.episodes import find_environment
 from rlhf_support.settings import check_config
-from rlhf_support.stops import declared_eos_ids, find_stop_ids
 
 # A run's other settings say how it trained, or how it cut prompts out of its data.
 SAMPLING = """temperature response_length stop_token stop_token_id stop_after stop_text max_turns position_ids bf16

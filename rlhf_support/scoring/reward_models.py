@@ -9,14 +9,22 @@ import torch
 import transformers
 from torch import Tensor
 
-from rlhf_support.chats import apply_template, encode, read_tools, special_tokens, with_fixed_date
-from rlhf_support.comparisons import encode_prompt, encode_response, end_with_one_eos, with_leading_space
 from rlhf_support.console import require, warn
-from rlhf_support.models import check_embeddings, check_object, context_length, frozen_copy, load, load_model, place
-from rlhf_support.passes import classify
+from rlhf_support.data.response_ids import encode_prompt, encode_response, end_with_one_eos, with_leading_space
+from rlhf_support.data.stop_tokens import declared_eos_ids
+from rlhf_support.data.templates import apply_template, encode, read_tools, special_tokens, with_fixed_date
+from rlhf_support.models.forward_passes import classify
+from rlhf_support.models.loading import (
+    check_embeddings,
+    check_object,
+    context_length,
+    frozen_copy,
+    load,
+    load_model,
+    place,
+)
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rows import Example, Rollout, as_chat, chat_text, policy_tokens, unpad, went_as_chat
-from rlhf_support.stops import declared_eos_ids
+from rlhf_support.rollouts import Example, Rollout, as_chat, chat_text, policy_tokens, unpad, went_as_chat
 
 
 @dataclass

@@ -7,11 +7,19 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf_support.chats import REASONING, apply_template, encode, holds_template, read_tools, render, template_markers
 from rlhf_support.console import require, say
-from rlhf_support.files import column_name, read_rows
-from rlhf_support.prompts import most_characters, pick_held_out
-from rlhf_support.rows import as_chat, chat_text, is_chat
+from rlhf_support.data.formats import column_name, read_rows
+from rlhf_support.data.prompt_ids import most_characters, pick_held_out
+from rlhf_support.data.templates import (
+    REASONING,
+    apply_template,
+    encode,
+    holds_template,
+    read_tools,
+    render,
+    template_markers,
+)
+from rlhf_support.rollouts import as_chat, chat_text, is_chat
 
 
 @dataclass

@@ -17,13 +17,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rlhf_support.chats import has_chats, special_tokens
 from rlhf_support.console import InputError, require
-from rlhf_support.folders import to_json
-from rlhf_support.prompts import NAMED_KEYWORDS
+from rlhf_support.data.prompt_ids import NAMED_KEYWORDS
+from rlhf_support.data.replay import turns_of
+from rlhf_support.data.templates import has_chats, special_tokens
 from rlhf_support.protocols import AnyRun
-from rlhf_support.replay import turns_of
-from rlhf_support.rows import Example, Rollout, as_chat, policy_tokens, unpad
+from rlhf_support.rollouts import Example, Rollout, as_chat, policy_tokens, unpad
+from rlhf_support.safe_writing import to_json
 
 
 def name_of(thing: Any) -> str:
@@ -45,13 +45,8 @@ def titled_functions(rewards: dict[str, Any], environment: Callable | None) -> d
     return functions
 
 
-BUNDLED_REWARDS: dict[str, Callable] = {}  # A bundle puts the rules of rewards.py here, by their flags' names.
-
-
 def import_function(spec: str, role: str, forms: str) -> Callable:
     """Import `module.function` or `file.py:function`."""
-    if spec in BUNDLED_REWARDS and not os.path.exists("rewards.py"):  # That would be the user's own.
-        return BUNDLED_REWARDS[spec]
     in_file = ".py:" in spec
     source, _, name = spec.rpartition(":" if in_file else ".")
     folder = os.path.dirname(os.path.abspath(source)) if source else os.getcwd()

@@ -13,17 +13,17 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rlhf_support.checkpoints import CHECKPOINT, identify, load_checkpoint, save_checkpoint
+from rlhf_support.runs.checkpoints import CHECKPOINT, identify, load_checkpoint, save_checkpoint
 from rlhf_support.console import rank, require, say, warn
-from rlhf_support.folders import lock, planned_updates, to_json, write_then_rename
-from rlhf_support.models import save_model
-from rlhf_support.processes import require_same
+from rlhf_support.safe_writing import lock, planned_updates, to_json, write_then_rename
+from rlhf_support.models.loading import save_model
+from rlhf_support.models.processes import require_same
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rows import Rollout, as_chat, chat_text
-from rlhf_support.run_folder import choose_folder, keep_script, write_settings
-from rlhf_support.samples import sample_rows
+from rlhf_support.rollouts import Rollout, as_chat, chat_text
+from rlhf_support.runs.run_folder import choose_folder, keep_script, write_settings
+from rlhf_support.runs.samples import sample_rows
 from rlhf_support.settings import can_stop
-from rlhf_support.trackers import start_tracker
+from rlhf_support.runs.trackers import start_tracker
 
 LOGS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl")
 

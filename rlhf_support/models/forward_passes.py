@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from rlhf_support.console import require
-from rlhf_support.models import decoder_prefix
+from rlhf_support.models.loading import decoder_prefix
+from rlhf_support.models.speed import make_room
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rows import Rollout, pad
-from rlhf_support.speed import make_room
+from rlhf_support.rollouts import Rollout, pad
 
 NO_LOGITS = torch.zeros(1, 1, dtype=torch.bool)
 

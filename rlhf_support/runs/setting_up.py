@@ -12,11 +12,11 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 
-from rlhf_support.checkpoints import data_checksum
+from rlhf_support.runs.checkpoints import data_checksum
 from rlhf_support.console import InputError, printable, rank, require, say, world_size
-from rlhf_support.episodes import find_environment
-from rlhf_support.functions import import_file, titled_functions
-from rlhf_support.models import (
+from rlhf_support.scoring.episodes import find_environment
+from rlhf_support.scoring.user_functions import import_file, titled_functions
+from rlhf_support.models.loading import (
     check_context,
     check_embeddings,
     check_rotary_scaling,
@@ -26,15 +26,15 @@ from rlhf_support.models import (
     load_reference,
     take_policy,
 )
-from rlhf_support.processes import copy_first_process, require_same, start_processes
-from rlhf_support.prompts import hold_out, make_examples, read_prompts
+from rlhf_support.models.processes import copy_first_process, require_same, start_processes
+from rlhf_support.data.prompt_ids import hold_out, make_examples, read_prompts
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.replay import read_replay
-from rlhf_support.reward_models import RewardModel, load_reward
-from rlhf_support.rows import Example
-from rlhf_support.scoring import find_rewards
+from rlhf_support.data.replay import read_replay
+from rlhf_support.scoring.reward_models import RewardModel, load_reward
+from rlhf_support.rollouts import Example
+from rlhf_support.scoring.total_score import find_rewards
 from rlhf_support.settings import defaults
-from rlhf_support.speed import speed_ups
+from rlhf_support.models.speed import speed_ups
 
 
 def load_run(

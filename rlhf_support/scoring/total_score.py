@@ -11,12 +11,12 @@ import transformers
 from torch import Tensor
 
 from rlhf_support.console import InputError, require, warn
-from rlhf_support.functions import call_function, episodes_of, for_rows, import_function, name_of
-from rlhf_support.models import load
-from rlhf_support.processes import share_rows
+from rlhf_support.models.loading import load
+from rlhf_support.models.processes import share_rows
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.reward_models import RewardModel, model_scores
-from rlhf_support.rows import Rollout, policy_tokens
+from rlhf_support.rollouts import Rollout, policy_tokens
+from rlhf_support.scoring.reward_models import RewardModel, model_scores
+from rlhf_support.scoring.user_functions import call_function, episodes_of, for_rows, import_function, name_of
 
 
 def find_rewards(cfg: AnyConfig, reward_funcs: Any) -> dict[str, Any]:

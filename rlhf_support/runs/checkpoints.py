@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from rlhf_support.console import InputError, require
-from rlhf_support.folders import write_then_rename
-from rlhf_support.functions import name_of
+from rlhf_support.safe_writing import write_then_rename
+from rlhf_support.scoring.user_functions import name_of
 from rlhf_support.protocols import AnyRun
-from rlhf_support.reward_models import RewardModel
-from rlhf_support.rows import Example
+from rlhf_support.scoring.reward_models import RewardModel
+from rlhf_support.rollouts import Example
 
 CHECKPOINT = "checkpoint.safetensors"
 

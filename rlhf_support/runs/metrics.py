@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlhf_support.functions import response_texts
+from rlhf_support.scoring.user_functions import response_texts
 from rlhf_support.protocols import AnyRun
-from rlhf_support.rows import Rollout, average, policy_tokens
+from rlhf_support.rollouts import Rollout, average, policy_tokens
 
 
 def response_metrics(run: AnyRun, rollout: Rollout) -> dict[str, float]:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlhf_support.chats import Markers, encode, holds_template, template_markers, write_chat
 from rlhf_support.console import InputError, require, say
-from rlhf_support.files import column_name, read_rows, take_column
+from rlhf_support.data.formats import column_name, read_rows, take_column
+from rlhf_support.data.templates import Markers, encode, holds_template, template_markers, write_chat
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rows import Example, Rollout, as_chat, is_chat, pad, random_for
+from rlhf_support.rollouts import Example, Rollout, as_chat, is_chat, pad, random_for
 
 
 def read_prompts(cfg: AnyConfig, source: Any, functions: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:

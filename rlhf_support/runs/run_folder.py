@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_support.bundle import bundle
-from rlhf_support.checkpoints import CHECKPOINT
+from rlhf_support.runs.checkpoints import CHECKPOINT
 from rlhf_support.console import InputError, require, say
-from rlhf_support.folders import (
+from rlhf_support.safe_writing import (
     check_unused,
     library_versions,
     new_folder_name,
@@ -22,7 +22,7 @@ from rlhf_support.folders import (
     to_json,
     write_then_rename,
 )
-from rlhf_support.functions import name_of, titled_functions
+from rlhf_support.scoring.user_functions import name_of, titled_functions
 from rlhf_support.protocols import AnyConfig, AnyRun
 from rlhf_support.settings import defaults
 
@@ -161,7 +161,7 @@ def keep_script(script: str | None, folder: Path, done: int) -> None:
         return
     text = Path(script).read_text("utf-8-sig")
     try:
-        text = bundle(text)
+        text = bundle(Path(script))
     except (InputError, SyntaxError) as error:
         say(f"Warning: the run folder gets the script without its support. {error}")
     source = text.encode()

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_support.chats import TemplateError, encode, write_chat
 from rlhf_support.console import InputError, require, warn
-from rlhf_support.functions import Episode, call_function, for_rows, import_function, name_of
-from rlhf_support.models import check_embeddings
-from rlhf_support.prompts import most_characters
+from rlhf_support.data.prompt_ids import most_characters
+from rlhf_support.data.stop_tokens import declared_eos_ids, end_of_turn, has_stop_text
+from rlhf_support.data.templates import TemplateError, encode, write_chat
+from rlhf_support.models.loading import check_embeddings
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.reward_models import with_answer
-from rlhf_support.rows import Rollout, is_chat, pad
+from rlhf_support.rollouts import Rollout, is_chat, pad
+from rlhf_support.scoring.reward_models import with_answer
+from rlhf_support.scoring.user_functions import Episode, call_function, for_rows, import_function, name_of
 from rlhf_support.settings import can_stop
-from rlhf_support.stops import declared_eos_ids, end_of_turn, has_stop_text
 
 
 def find_environment(cfg: AnyConfig, environment: Any) -> Callable | None:

@@ -3,9 +3,9 @@
 import itertools
 from typing import Any
 
-from rlhf_support.functions import Episode, episodes_of, response_texts
+from rlhf_support.scoring.user_functions import Episode, episodes_of, response_texts
 from rlhf_support.protocols import AnyRun
-from rlhf_support.rows import Rollout
+from rlhf_support.rollouts import Rollout
 
 
 def sample_rows(run: AnyRun, rollout: Rollout, update: int) -> list[dict[str, Any]]:

@@ -15,8 +15,8 @@ import transformers
 from torch import Tensor, nn
 
 from rlhf_support.console import InputError, require, say, world_size
-from rlhf_support.folders import model_folder, saved_when
 from rlhf_support.protocols import AnyConfig, AnyRun
+from rlhf_support.safe_writing import model_folder, saved_when
 
 
 def load(auto_class: Any, name: Any, **kwargs: Any) -> Any:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import transformers
 
-from rlhf_support.chats import holds_template, template_markers
 from rlhf_support.console import require
-from rlhf_support.files import read_rows
-from rlhf_support.models import load
-from rlhf_support.prompts import check_columns, pad_prompts
+from rlhf_support.data.formats import read_rows
+from rlhf_support.data.prompt_ids import check_columns, pad_prompts
+from rlhf_support.data.templates import holds_template, template_markers
+from rlhf_support.models.loading import load
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rows import Example, Rollout, pad
+from rlhf_support.rollouts import Example, Rollout, pad
 
 
 def read_replay(cfg: AnyConfig, tokenizer: Any, functions: dict[str, Any]) -> list[Example]:

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf_support.chats import encode, has_chats, render, special_tokens
 from rlhf_support.console import require
-from rlhf_support.models import check_embeddings
-from rlhf_support.prompts import one_token
+from rlhf_support.data.prompt_ids import one_token
+from rlhf_support.data.templates import encode, has_chats, render, special_tokens
+from rlhf_support.models.loading import check_embeddings
 from rlhf_support.protocols import AnyRun
-from rlhf_support.rows import Rollout, as_chat, in_last_turn
+from rlhf_support.rollouts import Rollout, as_chat, in_last_turn
 
 
 def find_stop_ids(run: AnyRun) -> Tensor:

@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlhf_support.models import swapped
+from rlhf_support.models.loading import swapped
 from rlhf_support.protocols import AnyConfig, AnyRun
 
 LARGE_VOCABULARY = 30_000

@@ -18,7 +18,7 @@ import charset_normalizer
 import fsspec
 
 from rlhf_support.console import InputError, require, say
-from rlhf_support.rows import is_chat
+from rlhf_support.rollouts import is_chat
 
 TEXT_FORMATS = (".txt", ".jsonl", ".json", ".csv", ".tsv")
 

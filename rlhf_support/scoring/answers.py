@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from rlhf_support.console import require
-from rlhf_support.typography import UNIT, plain_signs, tidy
+from rlhf_support.scoring.typography import UNIT, plain_signs, tidy
 
 
 def grade(text: str, solution: Any) -> float | None:

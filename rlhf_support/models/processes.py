@@ -13,10 +13,10 @@ import transformers
 from torch import nn
 
 from rlhf_support.console import rank, require, say, world_size
-from rlhf_support.models import pick_device
+from rlhf_support.models.loading import pick_device
+from rlhf_support.models.speed import keep_freed_memory, speed_ups
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rows import Rollout, average, concatenate, random_for
-from rlhf_support.speed import keep_freed_memory, speed_ups
+from rlhf_support.rollouts import Rollout, average, concatenate, random_for
 
 
 def start_processes(cfg: AnyConfig) -> torch.device:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rlhf_support.console import InputError, require
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rows import Example, as_chat, went_as_chat
+from rlhf_support.rollouts import Example, as_chat, went_as_chat
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
