@@ -44,6 +44,7 @@ docs/changing.md says which function to change for what.
 
     python grpo.py                                # SmolLM2 learns to answer sums
     python grpo.py --preset dapo --num_epochs 2   # another variant, with steps enough for clipping to act
+    python grpo.py --dataset problems.csv         # your own, with `prompt` and `solution`; see `choose_settings`
 """
 
 import time
@@ -55,9 +56,11 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel as Model
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from rlhf_support import console, data, models, rollouts, runs, scoring, settings  # Missing? `pip install .` in a clone
-from rlhf_support.console import InputError, require  # noqa: F401
+from rlhf_support.console import InputError, require  # noqa: F401  (Names that are unused here are for your programs.)
 from rlhf_support.data import next_prompts
 from rlhf_support.models import map_rows
 from rlhf_support.rollouts import Example, Rollout, first_n, last_true, random_for  # noqa: F401
@@ -65,14 +68,16 @@ from rlhf_support.scoring import response_texts, turn_texts  # noqa: F401
 from rlhf_support.settings import flag
 
 
-@dataclass
-class Config:
-    """Every setting of a run. A value that you give wins over the preset's, and that over the default here."""
+@dataclass(kw_only=True)
+class Config(settings.Settings):
+    """Every setting of a run. A value that you give wins over the preset's, and that over the default here.
 
-    __slots__ = ("given", "__dict__")  # `given` remembers which values were yours, for resuming.
+    A setting "by the task" stays None until `choose_settings` has seen the data, the model and the rewards.
+    """
 
     preset: str = flag("grpo", "the variant: grpo, dr_grpo, dapo, gspo, cispo or rloo")
     model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "hub name or folder of a causal or encoder-decoder model")
+    seed: int = flag(1, "decides the order of prompts and every training sample")
 
     # Prompts
     dataset: str | None = flag(None, "a file, a data set folder or a hub name; if unset, built in")
@@ -80,8 +85,10 @@ class Config:
     dataset_split: str = flag("train", "the data set's split")
     prompt_column: str = flag("prompt", "the column that holds text or chat messages")
     solution_column: str | None = flag(None, "the column, or a.b, that rewards get as `solution`")
-    chat_template: bool = flag(False, "send each plain prompt as a user's chat message")
-    max_prompt_length: int = flag(256, "[G2] P; longer text is cut, and longer chats are skipped")
+    chat_template: bool = flag(None, "send each plain prompt as a user's chat message; by the task")
+    chat_template_kwargs: dict = flag({}, """JSON for the template: '{"enable_thinking": false}'""")
+    chat_template_date: str = flag(None, "the date that a template sees; if unset, today's")
+    max_prompt_length: int | None = flag(None, "[G2] cut longer text, and skip longer chats; by the task")
     prompt_prefix: str = flag("", "text before each plain prompt")
     prompt_suffix: str = flag("", "text after each plain prompt")
 
@@ -89,14 +96,16 @@ class Config:
     num_updates: int = flag(20, "rollouts in the run; 0 only evaluates")
     batch_size: int = flag(32, "B, the responses in a rollout, over all processes")
     num_generations: int = flag(4, "G, the responses to each prompt")
-    response_length: int = flag(14, "T, the most tokens in a response")
+    response_length: int = flag(None, "T, the most tokens in a response; by the task")
     temperature: float = flag(1.0, "below 1, likely tokens get likelier")
     stop_token: str = flag("eos", "`eos`, `none`, or text that is exactly one token")
     stop_token_id: int | None = flag(None, "stop at this id instead")
+    stop_text: str = flag("", "a turn also ends when it has written this text, such as </call>")
     stop_after: int = flag(0, "ignore stop tokens before this position")
     generate_past_stop: bool = flag(False, "sample all T tokens; this changes only the time")
-    dynamic_sampling: bool = flag(False, "[DAPO] replace tied groups with groups for new prompts")
-    max_sampling_rounds: int = flag(3, "[DAPO] the most rollouts sampled for one update")
+    environment: str | None = flag(None, "file.py:function or module.function, which replies between turns")
+    max_turns: int = flag(0, "the most turns that the policy gets in an episode; 0 for as many as fit in T")
+    replay: str | None = flag(None, "take rollouts from this samples.jsonl in place of the sampler")
 
     # 2. Scoring
     reward_funcs: list[str] = flag(
@@ -105,8 +114,14 @@ class Config:
     )
     reward_weights: list[float] = flag((), "one for each reward; if unset, all are 1")
     reward_label: str = flag("positive", "the label to reward, of a classifier that has several")
+    reward_messages: bool = flag(False, "under --chat_template, reward functions get messages")
+    reward_pair: bool = flag(False, "reward models read prompt and response as a pair of texts")
+    score_bare_prompt: bool = flag(False, "rewards see the prompt without prefix and suffix")
+    dynamic_sampling: bool = flag(False, "[DAPO] replace tied groups with groups for new prompts")
+    max_sampling_rounds: int = flag(3, "[DAPO] the most rollouts sampled for one update")
 
     # 3. Rewards
+    reference_model: str | None = flag(None, "measure the KL from this model, not from --model")
     kl_coef: float = flag(0.04, "the weight of the KL penalty; at 0, training needs no reference")
     kl_in: Literal["loss", "reward"] = flag("loss", "[GRPO, RLOO] where the KL is penalised")
     overlong_buffer: int = flag(None, "[DAPO] tokens with a length penalty; if unset, T/5 under dapo, else 0")
@@ -126,17 +141,28 @@ class Config:
     clip_low: float = flag(0.2, "how far below 1 an importance ratio is pushed")
     clip_high: float = flag(0.2, "[DAPO] how far above 1 it is pushed")
     cispo_cap: float = flag(0.0, "[CISPO] cap the ratio here; 0 clips the loss as PPO does")
+    kl_bias_correction: bool = flag(False, "[TRL] correct the gradient of the KL in the loss")
+    entropy_coef: float = flag(0.0, "the weight of the entropy bonus")
+    sampler_ratio_cap: float = flag(0.0, "correct for another sampler, with weights up to this; 0 for no correction")
     learning_rate: float = flag(1e-5, "Adam's rate at the first update")
     anneal_lr: bool = flag(False, "lower the rate in a straight line towards 0")
     adam_eps: float = flag(1e-8, "Adam's epsilon")
     weight_decay: float = flag(0.0, "AdamW's weight decay")
     max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 for no clipping")
-    seed: int = flag(1, "decides the order of prompts and every training sample")
+
+    # Evaluation
+    eval_every: int = flag(40, "updates between evaluations; 0 for none at all")
+    eval_size: int = flag(128, "prompts held out, at most a fifth; or taken from --eval_dataset")
+    eval_dataset: str | None = flag(None, "evaluate on all of this, and hold no prompts out")
+    eval_split: str = flag("test", "the split of --eval_dataset, if it has several")
+    eval_samples: int = flag(1, "responses to each held-out prompt: the k of pass@k")
+    eval_greedy: bool = flag(False, "evaluation takes the likeliest token")
+    eval_by: str | None = flag(None, "a column; evaluation also gives each reward's mean for each of its values")
 
     # Speed and memory
-    micro_batch_size: int = flag(16, "rows in one forward pass")
-    share_prompts: bool = flag(True, "read a group's prompt once, not once for each response")
+    micro_batch_size: int = flag(None, "[P7] rows in one forward pass; by the task")
     sample_batch_size: int = flag(64, "rows sampled at once, which needs far less memory a row")
+    share_prompts: bool = flag(True, "read a group's prompt once, not once for each response")
     device: str = flag("auto", "cpu, cuda or mps; auto takes the best one present")
     bf16: bool = flag(False, "compute in bfloat16; trained weights stay float32")
     activation_checkpointing: bool = flag(False, "save memory by recomputing activations")
@@ -145,42 +171,11 @@ class Config:
     output_dir: str | None = flag(None, "the run folder; if unset, a new one under runs/")
     resume: bool = flag(False, "continue the run in --output_dir, or the newest unfinished one")
     save_every: int = flag(20, "updates between checkpoints; 0 saves only at the end")
-    eval_every: int = flag(40, "updates between evaluations; 0 for none at all")
-    eval_size: int = flag(128, "prompts held out, at most a fifth; or taken from --eval_dataset")
-    replay: str | None = flag(None, "take rollouts from this samples.jsonl in place of the sampler")
     report_to: list[str] = flag((), "any of tensorboard, wandb and trackio")
     tracker_kwargs: dict = flag({}, """JSON keyed by tracker: '{"wandb": {"name": "my_run"}}'""")
 
-    # Other settings. Add yours at the end, since programs may pass these in order.
-    kl_bias_correction: bool = flag(False, "[TRL] correct the gradient of the KL in the loss")
-    score_bare_prompt: bool = flag(False, "rewards see the prompt without prefix and suffix")
-    reference_model: str | None = flag(None, "measure the KL from this model, not from --model")
-    eval_dataset: str | None = flag(None, "evaluate on all of this, and hold no prompts out")
-    eval_split: str = flag("test", "the split of --eval_dataset, if it has several")
-    chat_template_kwargs: dict = flag({}, """JSON for the template: '{"enable_thinking": false}'""")
-    chat_template_date: str = flag(None, "the date that a template sees; if unset, today's")
-    reward_messages: bool = flag(False, "under --chat_template, reward functions get messages")
-    reward_pair: bool = flag(False, "reward models read prompt and response as a pair of texts")
-    environment: str | None = flag(None, "file.py:function or module.function, which replies between turns")
-    max_turns: int = flag(0, "the most turns that the policy gets in an episode; 0 for as many as fit in T")
-    stop_text: str = flag("", "a turn also ends when it has written this text, such as </call>")
-    sampler_ratio_cap: float = flag(0.0, "correct for another sampler, with weights up to this; 0 for no correction")
-    entropy_coef: float = flag(0.0, "the weight of the entropy bonus")
-    eval_samples: int = flag(1, "responses to each held-out prompt: the k of pass@k")
-    eval_greedy: bool = flag(False, "evaluation takes the likeliest token")
-    legacy_prompts: bool = flag(False, "encode prompts as older runs did; resuming one sets this")
-    filled_from: str = flag(None, "the preset that filled in the rest; `Config` sets this itself")
-    legacy_episode_ids: bool = flag(False, "number episodes as older runs did; resuming one sets this")
-    keep_null_keys: bool = flag(False, "keep the keys that Arrow adds to tools; resuming an older run sets this")
-
-    def __post_init__(self) -> None:
-        settings.apply_preset(self, PRESETS)
-        if self.overlong_buffer is None:
-            self.overlong_buffer = self.response_length // 5 if self.preset == "dapo" else 0
-
-    @classmethod
-    def from_preset(cls, name: Any, **overrides: Any) -> "Config":
-        return cls(preset=name, **overrides)
+    def __post_init__(self, preset_used: str | None) -> None:
+        settings.apply_preset(self, PRESETS, preset_used)
 
 
 # A preset is a dict of settings that reproduces one paper. It may hold any setting, though ours leave out the
@@ -204,23 +199,31 @@ PRESETS = {
 }
 
 
+def choose_settings(cfg: Config, task: runs.Task) -> Config:
+    """Choose the settings that depend on the task. `fill` leaves alone any that you gave, or that a preset did."""
+    if task.own_data:  # Your prompts stay whole, a chat model gets its template, and an answer has room for its steps.
+        cfg = settings.fill(cfg, chat_template=bool(task.tokenizer.chat_template))
+        cfg = settings.fill(cfg, response_length=task.room_for_response(cfg, 256), micro_batch_size=4)
+    else:  # The built-in sums are chats already, and have short answers.
+        cfg = settings.fill(cfg, chat_template=False, max_prompt_length=256, response_length=14, micro_batch_size=16)
+    return settings.fill(cfg, overlong_buffer=cfg.response_length // 5 if cfg.preset == "dapo" else 0)
+
+
 def train(
     cfg: Config,
-    reward_funcs: Any = None,
-    dataset: Any = None,
-    model: Any = None,
-    tokenizer: Any = None,
-    environment: Any = None,
+    reward_funcs: Sequence | None = None,
+    dataset: object = None,
+    model: Model | None = None,
+    tokenizer: Tokenizer | None = None,
+    environment: Callable | None = None,
 ) -> "Run":
     """Run GRPO and fill a run folder. The other arguments are objects to use in place of the names in `cfg`."""
-    cfg, folder = runs.choose_folder(cfg, "grpo", OLDER_RUNS)
+    cfg, folder = runs.choose_folder(cfg, "grpo")
     run = setup(cfg, reward_funcs, dataset, model, tokenizer, environment)
-    with runs.open_log(run, cfg, folder, globals().get("__file__"), OLDER_RUNS) as log:
+    with runs.open_log(run, cfg, folder, "grpo", globals().get("__file__")) as log:
         if log.extended and cfg.anneal_lr:
             rate = learning_rate_at(cfg, run.updates_done + 1)
-            console.say(
-                f"The learning rate now anneals over {cfg.num_updates} updates, so it goes back up to {rate:.2g}."
-            )
+            console.say(f"The learning rate anneals over {cfg.num_updates} updates now, and goes up to {rate:.2g}.")
         if runs.evaluation_is_due(run, 0):
             runs.record_evaluation(log, 0, evaluate(run))
 
@@ -255,20 +258,21 @@ class Run:
     """The models and data that the stages share. `setup` loads them."""
 
     cfg: Config
-    tokenizer: Any
-    policy: Any
+    tokenizer: Tokenizer
+    policy: Model
     rewards: dict[str, Any]  # functions and reward models, by name
     train_set: list[Example]  # An Example is a prompt, as text and as token ids.
     eval_set: list[Example]
-    stop_ids: Any = None  # the tokens that end a response
-    reference: Any = None  # None if training has no use for one
+    stop_ids: Tensor = field(default_factory=Tensor)  # the tokens that end a response
+    reference: Model = None  # None if training has no use for one
     optimizer: Any = None
     prompts_drawn: int = 0
     updates_done: int = 0
     warned: set[str] = field(default_factory=set)
-    environment: Any = None  # a function that replies between the policy's turns
+    environment: Callable | None = None  # a function that replies between the policy's turns
     from_object: bool = False  # whether the policy was passed in, and not loaded by name
     greedy: bool = False  # true only in the copy of the run that a greedy evaluation makes
+    show_progress: bool = False  # true only in the copy that any evaluation makes
 
 
 # A `Rollout` is a table with a row for each response. `rollout[rows]` picks rows, and `rollout.with_columns(...)`
@@ -391,7 +395,7 @@ def make_rollout(run: Run, examples: list[Example], rows: list[dict[str, Any]], 
 # ---- Reading a response back: its log-probabilities ------------------------------------------------------------------
 
 
-def model_inputs(run: Run, model: Any, batch: Rollout, width: int) -> dict[str, Any]:
+def model_inputs(run: Run, model: Model, batch: Rollout, width: int) -> dict[str, Any]:
     """Arrange a batch so that the model's last `width` outputs predict the first `width` response tokens."""
     # The output at a position predicts the next token. So all that we read about response token y[t] comes from
     # the position before it, and the last token is never fed in:
@@ -416,7 +420,7 @@ def log_softmax(cfg: Config, logits: Tensor) -> Tensor:
     return (logits / cfg.temperature).log_softmax(-1)
 
 
-def read_back(run: Run, model: Any, batch: Rollout) -> tuple[Tensor, Tensor]:
+def policy_forward(run: Run, model: Model, batch: Rollout) -> tuple[Tensor, Tensor]:
     """Return log pi of the trained tokens [B, T], and log pi of all the choices that there were at them [N, V]."""
     width = rollouts.longest(batch.mask)  # Later columns are unused, and need not go through the model.
     inputs = model_inputs(run, model, batch, width)
@@ -426,14 +430,9 @@ def read_back(run: Run, model: Any, batch: Rollout) -> tuple[Tensor, Tensor]:
     return rollouts.unflatten(vocabulary.gather(1, tokens[:, None]), batch.mask), vocabulary
 
 
-def policy_forward(run: Run, model: Any, batch: Rollout) -> Tensor:
-    """Return only the first of those."""
-    return read_back(run, model, batch)[0]
-
-
-def logprobs_under(run: Run, model: Any, rollout: Rollout) -> Tensor:
+def logprobs_under(run: Run, model: Model, rollout: Rollout) -> Tensor:
     """Return a model's log-probabilities of a rollout's trained tokens [B, T], without gradient."""
-    return map_rows(run, partial(policy_forward, run, model), rollout)
+    return map_rows(run, lambda batch: policy_forward(run, model, batch)[0], rollout)
 
 
 # ---- 2. Score --------------------------------------------------------------------------------------------------------
@@ -472,9 +471,7 @@ def assign_rewards(run: Run, rollout: Rollout) -> Rollout:
     if hasattr(rollout, "sampler_logprobs"):  # Whoever sampled, pi_old is the policy as it is now.
         rollout = rollout.with_columns(logprobs=logprobs_under(run, run.policy, rollout))
     if is_tied(rewards.view(-1, cfg.num_generations)).all():
-        console.warn(
-            run, "Every group in a rollout was tied, so its scores taught nothing. Is the task too hard or too easy?"
-        )
+        console.warn(run, "Every group in a rollout was tied, so it taught nothing. Is the task too hard or too easy?")
     # [DAPO] A response that is cut off at the limit is simply marked wrong, and the policy cannot tell why. A penalty
     # that grows from 0 to 1 over the last `overlong_buffer` tokens teaches it to finish in time.
     if cfg.overlong_buffer:
@@ -499,6 +496,8 @@ def assign_rewards(run: Run, rollout: Rollout) -> Rollout:
     trained = ~rewards.isnan()
     if cfg.mask_truncated:
         trained &= rollout.stopped
+        if not rollout.stopped.any():
+            console.warn(run, "No response in a rollout stopped, so all were masked. Raise --response_length.")
     return rollout.with_columns(rewards=rewards, mask=rollout.mask & trained[:, None])
 
 
@@ -590,7 +589,7 @@ def compute_loss(run: Run, batch: Rollout, minibatch: Rollout) -> tuple[Tensor, 
     mask = batch.mask
     advantages = batch.advantages.view(len(batch), -1)  # [B, 1], or [B, T]
     # This is the only pass with a gradient. The rollout's `logprobs` are the old ones, from when it was sampled.
-    logprobs, vocabulary = read_back(run, run.policy, batch)
+    logprobs, vocabulary = policy_forward(run, run.policy, batch)
     log_ratio = (logprobs - batch.logprobs).where(mask, 0)  # [B, T] log pi - log pi_old
 
     # `importance_ratio` and `policy_loss` explain the ratio and its clipping. Both matter only when a rollout makes
@@ -744,11 +743,11 @@ def token_weights(mask: Tensor, average: str) -> Tensor:
 
 def setup(
     cfg: Config,
-    reward_funcs: Any = None,
-    dataset: Any = None,
-    model: Any = None,
-    tokenizer: Any = None,
-    environment: Any = None,
+    reward_funcs: Sequence | None = None,
+    dataset: object = None,
+    model: Model | None = None,
+    tokenizer: Tokenizer | None = None,
+    environment: Callable | None = None,
 ) -> Run:
     """Check the settings, and load the data and the models. Nothing is written."""
     settings.check_config(cfg)
@@ -757,25 +756,22 @@ def setup(
     require(cfg.batch_size % size == 0, f"--batch_size must be a multiple of --num_generations, {size}.")
     divides_by_0 = cfg.baseline == "none" and cfg.advantage_scale != "none"
     require(not divides_by_0, "With no baseline, a tied group is divided by 0. Set --advantage_scale none.")
-    require(cfg.overlong_buffer <= cfg.response_length, "--overlong_buffer must be at most --response_length.")
     require(settings.can_stop(cfg) or not cfg.mask_truncated, "With no stop token, set --mask_truncated false.")
     require(cfg.kl_in == "loss" or not cfg.kl_bias_correction, "--kl_bias_correction needs --kl_in loss.")
 
+    cfg, task = runs.read_task(cfg, builtin_dataset, reward_funcs, dataset, model, tokenizer, environment)
+    cfg = choose_settings(cfg, task)
+    require(cfg.overlong_buffer <= cfg.response_length, "--overlong_buffer must be at most --response_length.")
     # [P4] `load_run` puts models in eval mode for good, which turns dropout off and leaves gradients on. Dropout would
     # make two passes over the same tokens disagree, and the importance ratio would take that noise for learning.
-    if dataset is None:
-        dataset = cfg.dataset or default_dataset(cfg)
-    run = runs.load_run(Run, cfg, reward_funcs, dataset, model, tokenizer, environment, select_query)
-    runs.check_sampler(
-        run, sample, logprobs_under, log_softmax
-    )  # Log-probabilities must match the model's own forward.
+    run = runs.load_run(Run, cfg, task)
+    runs.check_sampler(run, sample, logprobs_under, log_softmax)  # Our passes must agree with the model's own.
     if cfg.replay:
         ids = [example.prompt_ids for example in run.train_set]
         grouped = all(row == ids[i - i % size] for i, row in enumerate(ids))
         require(grouped, f"{cfg.replay} does not hold groups of {size}. Give its run's --num_generations.")
     if cfg.kl_coef or cfg.reference_model or model is not None:  # Otherwise `evaluate` loads one for a moment.
         run.reference = models.load_reference(run)
-    run.stop_ids = data.find_stop_ids(run)
     run.optimizer = models.make_optimizer(cfg, run.policy)
     return run
 
@@ -784,15 +780,6 @@ def builtin_dataset() -> list[dict[str, Any]]:
     """Every sum of two numbers under 30, in one order only, so that a held-out sum is new either way round."""
     pairs = [(a, b) if (a + b) % 2 else (b, a) for a in range(30) for b in range(a + 1)]
     return [{"prompt": rollouts.as_chat(f"What is {a} + {b}?"), "solution": str(a + b)} for a, b in pairs]
-
-
-def default_dataset(cfg: Config) -> list[dict[str, Any]]:
-    return builtin_dataset()
-
-
-def select_query(cfg: Config, token_id: Callable[[str], int], ids: list[int], room: int) -> list[int]:
-    """Choose at most `room` tokens of a plain text as its prompt."""
-    return ids[:room]
 
 
 def loss_statistics(cfg: Config, minibatch: Rollout, log_ratio: Tensor, clipped: Tensor) -> dict[str, Tensor]:
@@ -819,12 +806,11 @@ def evaluate(run: Run) -> dict[str, Any]:
     examples = [example for example in run.eval_set for _ in range(run.cfg.eval_samples)]
     with models.same_random_numbers(run.policy.device):  # for dropout, and for a reward or environment that draws some
         rollout = score(run, sample(run, examples, "eval"))
-    kl = (rollout.logprobs - logprobs_under(run, run.reference, rollout)).where(rollout.mask, 0).sum(1)
-    return {"score": float(rollout.scores.nanmean()), "kl": float(kl.mean())} | runs.held_out_metrics(run, rollout)
-
-
-# A run whose config.json lacks one of these settings goes on with the value here.
-OLDER_RUNS = {"kl_bias_correction": False, "score_bare_prompt": False}
+    kl = 0.0
+    if not models.is_copy(run.policy, run.reference):
+        log_ratio = rollout.logprobs - logprobs_under(run, run.reference, rollout)
+        kl = float(log_ratio.where(rollout.mask, 0).sum(1).mean())
+    return {"score": float(rollout.scores.nanmean()), "kl": kl} | runs.held_out_metrics(run, rollout)
 
 
 # ---- The command line ------------------------------------------------------------------------------------------------

@@ -38,6 +38,7 @@ docs/changing.md says which function to change for what.
 
     python ppo.py                                   # distilgpt2 learns to be positive
     python ppo.py --temperature_in_logprobs false   # the same run with one detail wrong
+    python ppo.py --model MODEL --dataset mine.csv --reward_funcs mine.py:reward   # See `choose_settings`.
 """
 
 import copy
@@ -52,9 +53,11 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedModel as Model
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from rlhf_support import console, data, models, rollouts, runs, scoring, settings  # Missing? `pip install .` in a clone
-from rlhf_support.console import InputError, require  # noqa: F401
+from rlhf_support.console import InputError, require  # noqa: F401  (Names that are unused here are for your programs.)
 from rlhf_support.data import next_prompts
 from rlhf_support.models import make_optimizer, map_rows
 from rlhf_support.rollouts import Example, Rollout, first_n, last_true, random_for  # noqa: F401
@@ -62,14 +65,16 @@ from rlhf_support.scoring import response_texts, turn_texts  # noqa: F401
 from rlhf_support.settings import flag
 
 
-@dataclass
-class Config:
-    """Every setting of a run. A value that you give wins over the preset's, and that over the default here."""
+@dataclass(kw_only=True)
+class Config(settings.Settings):
+    """Every setting of a run. A value that you give wins over the preset's, and that over the default here.
 
-    __slots__ = ("given", "__dict__")  # `given` remembers which values were yours, for resuming.
+    A setting "by the task" stays None until `choose_settings` has seen the data, the model and the rewards.
+    """
 
-    preset: str = flag("openai2019", "whose PPO to follow: openai2019, tldr2024 or trl")
+    preset: str | None = flag(None, "whose PPO to follow, with its stop rule: openai2019, tldr2024 or trl")
     model: str = flag("distilbert/distilgpt2", "hub name or folder of a causal or encoder-decoder model")
+    seed: int = flag(1, "[G6] decides the order of prompts and every training sample")
 
     # Prompts
     dataset: str | None = flag(None, "a file, a data set folder or a hub name; if unset, built in")
@@ -77,8 +82,10 @@ class Config:
     dataset_split: str = flag("train", "the data set's split")
     prompt_column: str = flag("prompt", "the column that holds text or chat messages")
     solution_column: str | None = flag(None, "the column, or a.b, that rewards get as `solution`")
-    chat_template: bool = flag(False, "send each plain prompt as a user's chat message")
-    max_prompt_length: int = flag(16, "[G2] P; longer text is cut, and longer chats are skipped")
+    chat_template: bool = flag(None, "send each plain prompt as a user's chat message; by the task")
+    chat_template_kwargs: dict = flag({}, """JSON for the template: '{"enable_thinking": false}'""")
+    chat_template_date: str = flag(None, "the date that a template sees; if unset, today's")
+    max_prompt_length: int | None = flag(None, "[G2] cut longer text, and skip longer chats; by the task")
     prompt_prefix: str = flag("", "[G1] text before each plain prompt")
     prompt_suffix: str = flag("", "[G1] text after each plain prompt")
     prompt_start_token: str | None = flag(None, "[P3] begin each plain prompt after this token")
@@ -87,16 +94,20 @@ class Config:
     # 1. Sampling
     num_updates: int = flag(40, "rollouts in the run; 0 only evaluates")
     batch_size: int = flag(32, "B, the responses in a rollout, over all processes")
-    response_length: int = flag(12, "[G4] T, the most tokens in a response")
+    response_length: int = flag(None, "[G4] T, the most tokens in a response; by the task")
     temperature: float = flag(0.7, "[G4] below 1, likely tokens get likelier")
-    stop_token: str = flag(".", "[P5] `eos`, `none`, or text that is exactly one token")
+    stop_token: str = flag(None, "[P5] `eos`, `none`, or text that is exactly one token; by the task")
     stop_token_id: int | None = flag(None, "[P5] stop at this id instead")
-    stop_after: int = flag(None, "[P5] ignore earlier stops; if unset, T/4 for a full stop, else 0")
-    generate_past_stop: bool = flag(True, "[G4] sample all T tokens, even after the stop")
+    stop_text: str = flag("", "a turn also ends when it has written this text, such as </call>")
+    stop_after: int = flag(None, "[P5] ignore earlier stops; if unset, up to 3 for a full stop, else 0")
+    generate_past_stop: bool = flag(None, "[G4] sample all T tokens, even after the stop; by the task")
     train_past_stop: bool = flag(True, "[P5] train on the tokens after the stop, if there are any")
     temperature_in_logprobs: bool = flag(True, "[P1] log-probabilities use it; false is a mistake")
     position_ids: bool = flag(True, "[G3] positions skip padding; false is a mistake")
     dropout: bool = flag(False, "[P4] leave dropout on; true is a mistake")
+    environment: str | None = flag(None, "file.py:function or module.function, which replies between turns")
+    max_turns: int = flag(0, "the most turns that the policy gets in an episode; 0 for as many as fit in T")
+    replay: str | None = flag(None, "take rollouts from this samples.jsonl in place of the sampler")
 
     # 2. Scoring
     reward_funcs: list[str] = flag(
@@ -105,14 +116,17 @@ class Config:
     )
     reward_weights: list[float] = flag((), "one for each reward; if unset, all are 1")
     reward_label: str = flag("positive", "the label to reward, of a classifier that has several")
+    reward_messages: bool = flag(False, "under --chat_template, reward functions get messages")
+    reward_pair: bool = flag(False, "reward models read prompt and response as a pair of texts")
     score_bare_prompt: bool = flag(True, "[G1] rewards see the prompt without prefix and suffix")
     score_past_stop: bool = flag(False, "[P5] rewards see the tokens after the stop too")
-    missing_stop: Literal["replace", "subtract", "ignore"] = flag("replace", "[P5] how to penalise a missing stop")
+    missing_stop: Literal["replace", "subtract", "ignore"] = flag(None, "[P5] the penalty for no stop; by the task")
     missing_stop_penalty: float = flag(1.0, "[P5] the size of that penalty")
     normalize_scores: bool = flag(True, "[R3] the reference's scores get mean 0 and variance 1")
     normalize_samples: int = flag(128, "[R3] responses sampled to fix that scale")
 
     # 3. Rewards
+    reference_model: str | None = flag(None, "measure the KL from this model, not from --model")
     kl_coef: float = flag(0.15, "[P8] the KL coefficient: the weight of the KL penalty")
     kl_estimator: Literal["k1", "k3"] = flag("k1", "[P8] how one token's KL is estimated")
     kl_target: float = flag(6.0, "[P11] adapt the coefficient to reach this KL; 0 keeps it fixed")
@@ -124,9 +138,10 @@ class Config:
         "shared", "[P2, N+22] a head on the policy, or on a copy of the policy or the reward model"
     )
     zero_value_head: bool = flag(True, "[P2] a new value head starts at zero, not at random")
+    train_critic_bias: bool = flag(True, "[N+22] train the bias of a copied reward model's head")
     gamma: float = flag(1.0, "[P6] the discount on later rewards; see `gae`")
     lam: float = flag(0.95, "0 trusts the critic, and 1 the sampled rewards; see `gae`")
-    whiten_rewards: bool = flag(True, "[P9] scale rewards to variance 1")
+    whiten_rewards: bool = flag(None, "[P9] scale rewards to variance 1; by the task")
     whiten_advantages: bool = flag(True, "[P9] scale advantages to mean 0 and variance 1")
     whiten_per_minibatch: bool = flag(True, "[P9] whiten each minibatch, not the whole rollout")
     whiten_ddof: Literal[0, 1] = flag(0, "[P9] the variance divides by n minus this")
@@ -137,17 +152,28 @@ class Config:
     cliprange: float = flag(0.2, "stop pushing a probability that has changed by this share")
     cliprange_value: float = flag(0.2, "[P10] how far a value is pushed in one update")
     vf_coef: float = flag(0.1, "the weight of the critic's loss")
+    entropy_coef: float = flag(0.0, "the weight of the entropy bonus")
+    sampler_ratio_cap: float = flag(0.0, "correct for another sampler, with weights up to this; 0 for no correction")
     learning_rate: float = flag(1e-4, "Adam's rate at the first update")
     anneal_lr: bool = flag(True, "[G5] lower the rate in a straight line towards 0")
     adam: Literal["tensorflow", "pytorch"] = flag("tensorflow", "[Adam] where epsilon is added")
     adam_eps: float = flag(1e-5, "[Adam] epsilon")
     weight_decay: float = flag(0.0, "AdamW's weight decay")
     max_grad_norm: float = flag(0.0, "[P7] clip the gradient to this norm; 0 for no clipping")
-    seed: int = flag(1, "[G6] decides the order of prompts and every training sample")
+
+    # Evaluation
+    eval_every: int = flag(40, "updates between evaluations; 0 for none at all")
+    eval_size: int = flag(128, "prompts held out, at most a fifth; or taken from --eval_dataset")
+    eval_dataset: str | None = flag(None, "evaluate on all of this, and hold no prompts out")
+    eval_split: str = flag("test", "the split of --eval_dataset, if it has several")
+    eval_samples: int = flag(1, "responses to each held-out prompt: the k of pass@k")
+    eval_greedy: bool = flag(False, "evaluation takes the likeliest token")
+    eval_by: str | None = flag(None, "a column; evaluation also gives each reward's mean for each of its values")
 
     # Speed and memory
-    micro_batch_size: int = flag(16, "[P7] rows in one forward pass")
+    micro_batch_size: int = flag(None, "[P7] rows in one forward pass; by the task")
     sample_batch_size: int = flag(64, "rows sampled at once, which needs far less memory a row")
+    share_prompts: bool = flag(False, "read a prompt once if neighbouring rows repeat it")
     device: str = flag("auto", "cpu, cuda or mps; auto takes the best one present")
     bf16: bool = flag(False, "compute in bfloat16; trained weights stay float32")
     activation_checkpointing: bool = flag(False, "save memory by recomputing activations")
@@ -156,59 +182,22 @@ class Config:
     output_dir: str | None = flag(None, "the run folder; if unset, a new one under runs/")
     resume: bool = flag(False, "continue the run in --output_dir, or the newest unfinished one")
     save_every: int = flag(20, "updates between checkpoints; 0 saves only at the end")
-    eval_every: int = flag(40, "updates between evaluations; 0 for none at all")
-    eval_size: int = flag(128, "prompts held out, at most a fifth; or taken from --eval_dataset")
-    replay: str | None = flag(None, "take rollouts from this samples.jsonl in place of the sampler")
     report_to: list[str] = flag((), "any of tensorboard, wandb and trackio")
     tracker_kwargs: dict = flag({}, """JSON keyed by tracker: '{"wandb": {"name": "my_run"}}'""")
 
-    # Other settings. Add yours at the end, since programs may pass these in order.
-    builtin_prompts: Literal["sentences", "verdicts"] = flag("sentences", "the prompts if there is no --dataset")
-    train_critic_bias: bool = flag(True, "[N+22] train the bias of a copied reward model's head")
-    stop_at_turn_end: bool = flag(None, "[P5] end chats at `eos`; true without --stop_token")
-    reference_model: str | None = flag(None, "measure the KL from this model, not from --model")
-    eval_dataset: str | None = flag(None, "evaluate on all of this, and hold no prompts out")
-    eval_split: str = flag("test", "the split of --eval_dataset, if it has several")
-    chat_template_kwargs: dict = flag({}, """JSON for the template: '{"enable_thinking": false}'""")
-    chat_template_date: str = flag(None, "the date that a template sees; if unset, today's")
-    reward_messages: bool = flag(False, "under --chat_template, reward functions get messages")
-    reward_pair: bool = flag(False, "reward models read prompt and response as a pair of texts")
-    share_prompts: bool = flag(False, "read a prompt once if neighbouring rows repeat it")
-    environment: str | None = flag(None, "file.py:function or module.function, which replies between turns")
-    max_turns: int = flag(0, "the most turns that the policy gets in an episode; 0 for as many as fit in T")
-    stop_text: str = flag("", "a turn also ends when it has written this text, such as </call>")
-    sampler_ratio_cap: float = flag(0.0, "correct for another sampler, with weights up to this; 0 for no correction")
-    entropy_coef: float = flag(0.0, "the weight of the entropy bonus")
-    eval_samples: int = flag(1, "responses to each held-out prompt: the k of pass@k")
-    eval_greedy: bool = flag(False, "evaluation takes the likeliest token")
-    legacy_prompts: bool = flag(False, "encode prompts as older runs did; resuming one sets this")
-    filled_from: str = flag(None, "the preset that filled in the rest; `Config` sets this itself")
-    chat_defaults: dict = flag(None, "[P5] what --stop_at_turn_end sets; if unset, CHAT_DEFAULTS less those given")
-    legacy_episode_ids: bool = flag(False, "number episodes as older runs did; resuming one sets this")
-    keep_null_keys: bool = flag(False, "keep the keys that Arrow adds to tools; resuming an older run sets this")
-
-    def __post_init__(self) -> None:
-        settings.apply_preset(self, PRESETS)
-        if self.stop_after is None:
-            self.stop_after = self.response_length // 4 if self.stop_token == "." else 0
-        if self.stop_at_turn_end is None:
-            self.stop_at_turn_end = "stop_token" not in self.given
-        if self.chat_defaults is None:
-            self.chat_defaults = {name: value for name, value in CHAT_DEFAULTS.items() if name not in self.given}
-
-    @classmethod
-    def from_preset(cls, name: Any, **overrides: Any) -> "Config":
-        return cls(preset=name, **overrides)
+    def __post_init__(self, preset_used: str | None) -> None:
+        settings.apply_preset(self, PRESETS, preset_used)
 
 
 # A preset is a dict of settings that reproduces one code base. It may hold any setting, though ours leave out the
 # sizes and the learning rate.
-# The defaults above are OpenAI's lm-human-preferences (Ziegler et al. 2019), the code that the blog describes.
-OPENAI_2019 = settings.defaults(
+# The defaults above are OpenAI's lm-human-preferences (Ziegler et al. 2019), the code that the blog describes. These
+# four of its details work well only together, and only for a response that is one sentence.
+SENTENCE_RULE = {"stop_token": ".", "generate_past_stop": True, "missing_stop": "replace", "whiten_rewards": True}
+OPENAI_2019 = SENTENCE_RULE | settings.defaults(
     Config,
-    """stop_token generate_past_stop train_past_stop score_bare_prompt
-    missing_stop normalize_scores kl_coef kl_target score_slot critic train_critic_bias
-    whiten_rewards whiten_per_minibatch whiten_ddof adam adam_eps weight_decay""",
+    """train_past_stop score_bare_prompt normalize_scores kl_coef kl_target score_slot critic train_critic_bias
+    whiten_per_minibatch whiten_ddof adam adam_eps weight_decay""",
 )
 # The N+ paper's summarisation code changes these...
 TLDR_2024 = OPENAI_2019 | {
@@ -235,27 +224,46 @@ TRL = TLDR_2024 | {
     "weight_decay": 0.0,
 }
 PRESETS = {"openai2019": OPENAI_2019, "tldr2024": TLDR_2024, "trl": TRL}
-# If the prompts turn out to be chats, `setup` changes these too, unless you have given them.
-CHAT_DEFAULTS = {"stop_after": 0, "generate_past_stop": False}
+
+
+def choose_settings(cfg: Config, task: runs.Task) -> Config:
+    """Choose the settings that depend on the task. `fill` leaves alone any that you gave, or that a preset did."""
+    if task.own_data:
+        # Your prompts stay whole, and a chat model gets its template, unless they are slices of a book [P3].
+        are_slices = cfg.prompt_start_token or cfg.prompt_end_token
+        cfg = settings.fill(cfg, chat_template=bool(task.tokenizer.chat_template) and not are_slices)
+        cfg = settings.fill(cfg, response_length=task.room_for_response(cfg, 64), micro_batch_size=8)
+    else:
+        cfg = settings.fill(cfg, chat_template=False, max_prompt_length=16, response_length=12, micro_batch_size=16)
+
+    if task.own_data or task.has_reward_function:
+        # A response ends where the model ends it, and your reward counts whether it has ended or not. Responses then
+        # differ in length, and whitened rewards would add a hidden bonus or penalty for that: see stage 4.
+        cfg = settings.fill(
+            cfg, stop_token="eos", generate_past_stop=False, missing_stop="ignore", whiten_rewards=False
+        )
+    else:  # The built-in task is OpenAI's: continue a text by one sentence, which a model then judges.
+        cfg = settings.fill(cfg, preset="openai2019", **SENTENCE_RULE)
+    return settings.fill(cfg, stop_after=min(3, cfg.response_length // 4) if cfg.stop_token == "." else 0)
 
 
 def train(
     cfg: Config,
-    reward_funcs: Any = None,
-    dataset: Any = None,
-    model: Any = None,
-    tokenizer: Any = None,
-    environment: Any = None,
+    reward_funcs: Sequence | None = None,
+    dataset: object = None,
+    model: Model | None = None,
+    tokenizer: Tokenizer | None = None,
+    environment: Callable | None = None,
 ) -> "Run":
     """Run PPO and fill a run folder. The other arguments are objects to use in place of the names in `cfg`."""
-    cfg, folder = runs.choose_folder(cfg, "ppo", OLDER_RUNS)
+    cfg, folder = runs.choose_folder(cfg, "ppo")
     run = setup(cfg, reward_funcs, dataset, model, tokenizer, environment)
-    with runs.open_log(run, cfg, folder, globals().get("__file__"), OLDER_RUNS) as log:
+    if not (folder / "config.json").exists():  # It is a new run.
+        check_stop_penalty(run)
+    with runs.open_log(run, cfg, folder, "ppo", globals().get("__file__")) as log:
         if log.extended and cfg.anneal_lr:
             rate = learning_rate_at(cfg, run.updates_done + 1)
-            console.say(
-                f"The learning rate now anneals over {cfg.num_updates} updates, so it goes back up to {rate:.2g}."
-            )
+            console.say(f"The learning rate anneals over {cfg.num_updates} updates now, and goes up to {rate:.2g}.")
         if runs.evaluation_is_due(run, 0):
             runs.record_evaluation(log, 0, evaluate(run))
 
@@ -289,14 +297,14 @@ class Run:
     """The models and data that the stages share. `setup` loads them."""
 
     cfg: Config
-    tokenizer: Any
-    policy: Any
+    tokenizer: Tokenizer
+    policy: Model
     rewards: dict[str, Any]  # functions and reward models, by name
     train_set: list[Example]  # An Example is a prompt, as text and as token ids.
     eval_set: list[Example]
-    stop_ids: Any = None  # the tokens that end a response
-    reference: Any = None
-    critic: Any = None  # the critic's own transformer, or None if it shares the policy's
+    stop_ids: Tensor = field(default_factory=Tensor)  # the tokens that end a response
+    reference: Model = None
+    critic: Model | None = None  # the critic's own transformer, or None if it shares the policy's
     value_head: Any = None  # a linear layer from a hidden state to a value
     optimizer: Any = None
     kl_coef: float = 0.0  # the current KL coefficient; cfg.kl_coef is where it began
@@ -305,9 +313,10 @@ class Run:
     prompts_drawn: int = 0
     updates_done: int = 0
     warned: set[str] = field(default_factory=set)
-    environment: Any = None  # a function that replies between the policy's turns
+    environment: Callable | None = None  # a function that replies between the policy's turns
     from_object: bool = False  # whether the policy was passed in, and not loaded by name
     greedy: bool = False  # true only in the copy of the run that a greedy evaluation makes
+    show_progress: bool = False  # true only in the copy that any evaluation makes
 
 
 # A `Rollout` is a table with a row for each response. `rollout[rows]` picks rows, and `rollout.with_columns(...)`
@@ -407,7 +416,7 @@ def add_masks(run: Run, rollout: Rollout) -> Rollout:
     cfg = run.cfg
     rollout = find_stops(run, rollout)
     # [P5] In 2019 a response was cut at its stop token only for the reward model. The tokens after the stop were
-    # trained like the rest, although they cannot change the score. That is our default. The other presets mask them.
+    # trained like the rest, although they cannot change the score. The later presets mask them.
     trained = rollout.sampled if cfg.train_past_stop and cfg.generate_past_stop else rollout.lengths
     # An environment's tokens were not drawn from pi, so they have no part in the policy gradient. They leave gaps.
     mask = rollouts.policy_tokens(rollout, trained)
@@ -441,7 +450,7 @@ def make_rollout(run: Run, examples: list[Example], rows: list[dict[str, Any]], 
 # ---- Reading a response back: its log-probabilities and values -------------------------------------------------------
 
 
-def model_inputs(run: Run, model: Any, batch: Rollout, width: int) -> dict[str, Any]:
+def model_inputs(run: Run, model: Model, batch: Rollout, width: int) -> dict[str, Any]:
     """Arrange a batch so that the model's last `width` outputs predict the first `width` response tokens."""
     # The output at a position predicts the next token. So all that we read about response token y[t] comes from
     # the position before it, and the last token is never fed in:
@@ -468,7 +477,7 @@ def log_softmax(cfg: Config, logits: Tensor) -> Tensor:
     return (logits / cfg.temperature if cfg.temperature_in_logprobs else logits).log_softmax(-1)
 
 
-def policy_forward(run: Run, model: Any, batch: Rollout) -> tuple[Tensor, Tensor, Tensor]:
+def policy_forward(run: Run, model: Model, batch: Rollout) -> tuple[Tensor, Tensor, Tensor]:
     """Return three things: log pi of the trained tokens [B, T], log pi of all choices there [N, V], hidden states."""
     width = rollouts.longest(batch.value_mask)  # Later columns are unused, and need not go through the model.
     inputs = model_inputs(run, model, batch, width)
@@ -486,13 +495,12 @@ def critic_forward(run: Run, batch: Rollout, hidden: Tensor | None = None) -> Te
     width = rollouts.longest(batch.value_mask)
     if run.critic is not None or hidden is None:
         model = run.critic or run.policy
-        _, hidden, _ = models.predict(
-            model, model_inputs(run, model, batch, width), models.NO_LOGITS.expand(len(batch), width)
-        )
+        inputs = model_inputs(run, model, batch, width)
+        _, hidden, _ = models.predict(model, inputs, models.NO_LOGITS.expand(len(batch), width))
     return rollouts.unflatten(run.value_head(hidden[batch.value_mask[:, :width]].float()), batch.value_mask)
 
 
-def logprobs_under(run: Run, model: Any, rollout: Rollout) -> Tensor:
+def logprobs_under(run: Run, model: Model, rollout: Rollout) -> Tensor:
     """Return a model's log-probabilities of a rollout's trained tokens [B, T], without gradient."""
     return map_rows(run, lambda batch: policy_forward(run, model, batch)[0], rollout)
 
@@ -516,8 +524,8 @@ def score(run: Run, rollout: Rollout) -> Rollout:
     missing = ~rollout.stopped & ~scores.isnan() & settings.can_stop(cfg)
     if cfg.missing_stop == "replace":
         scores[missing] = -cfg.missing_stop_penalty
-        if missing.any() and scores[~missing].nanmean() < -2 * cfg.missing_stop_penalty:
-            console.warn(run, "Responses that never stop score far above those that do. Try --missing_stop subtract.")
+        if missing.all():
+            console.warn(run, "No response in a rollout stopped, so the penalty replaced every score.")
     elif cfg.missing_stop == "subtract":
         scores[missing] -= cfg.missing_stop_penalty
     return rollout.with_columns(scores=scores)
@@ -591,10 +599,9 @@ def estimate_advantages(cfg: Config, rollout: Rollout) -> Rollout:
     #     r / std + mean * (1 - 1 / std)
     #
     # The second term is paid once for each token. If responses are trained to different lengths, it is a hidden
-    # bonus or penalty for length. The default preset trains all T tokens of every response, so it is not affected,
-    # unless the prompts are chats, whose responses end with their turn.
+    # bonus or penalty for length. OpenAI trained all T tokens of every response, and so was not affected.
     rewards = rollout.rewards
-    if cfg.whiten_rewards:
+    if cfg.whiten_rewards in (True, None):  # It is None if `cfg` is your own object, and not the run's.
         rewards = whiten(rewards, rollout.value_mask, cfg.whiten_ddof, keep_mean=True)
     # The advantage estimates the reward from a token on, minus a baseline: the critic's value. Probabilities sum to
     # 1, so E[grad log pi] = 0. Subtracting any number that was known before the token was drawn therefore leaves
@@ -818,34 +825,26 @@ def masked_moments(values: Tensor, mask: Tensor, ddof: int) -> tuple[Tensor, Ten
 
 def setup(
     cfg: Config,
-    reward_funcs: Any = None,
-    dataset: Any = None,
-    model: Any = None,
-    tokenizer: Any = None,
-    environment: Any = None,
+    reward_funcs: Sequence | None = None,
+    dataset: object = None,
+    model: Model | None = None,
+    tokenizer: Tokenizer | None = None,
+    environment: Callable | None = None,
 ) -> Run:
     """Check the settings, and load the data and the models. Nothing is written."""
     settings.check_config(cfg, positive="normalize_samples")
     # One update can cut the KL coefficient by a share of 0.2 * batch_size / kl_horizon, which must be less than all.
     require(not cfg.kl_target or cfg.batch_size < 5 * cfg.kl_horizon, "--kl_horizon must exceed --batch_size / 5.")
-    if dataset is None:
-        dataset = cfg.dataset or default_dataset(cfg)
-    run = runs.load_run(Run, cfg, reward_funcs, dataset, model, tokenizer, environment, select_query)
-    runs.check_sampler(
-        run, sample, logprobs_under, log_softmax
-    )  # Log-probabilities must match the model's own forward.
+    cfg, task = runs.read_task(cfg, builtin_dataset, reward_funcs, dataset, model, tokenizer, environment)
+    cfg = choose_settings(cfg, task)
+    run = runs.load_run(Run, cfg, task, select_query)
+    runs.check_sampler(run, sample, logprobs_under, log_softmax)  # Our passes must agree with the model's own.
     if not cfg.position_ids:  # Then padding uses up positions too.
-        models.check_context(cfg, run.policy, cfg.max_prompt_length)
-    # [P5] The full stop suits a base model that continues a text. A chat model's response is its turn. Sampled past
-    # the end of that, it invents the user's next message, which would then be scored and trained.
-    if cfg.stop_at_turn_end and cfg.stop_token == "." and data.has_chats(run):
-        run.cfg = replace(run.cfg, stop_token="eos", **cfg.chat_defaults)
-        console.say("The prompts are chats, so a response ends with its turn. --stop_token overrides this.")
+        models.check_context(cfg, run.policy, data.prompt_width(run))
 
-    run.stop_ids = data.find_stop_ids(run)
     run.reference = models.load_reference(run)
     run.kl_coef = cfg.kl_coef
-    copied = add_critic(run, run.from_object)
+    copied = add_critic(run)
     # [P4] Models stay in eval mode while they train, which turns dropout off and leaves gradients on. Dropout would
     # make two passes over the same tokens disagree, and the importance ratio would take that noise for learning.
     trained = nn.ModuleList([run.policy, run.value_head, run.critic]).train(cfg.dropout)
@@ -862,7 +861,24 @@ def setup(
     return run
 
 
-def add_critic(run: Run, from_object: bool) -> bool:
+def check_stop_penalty(run: Run) -> None:
+    """Score 64 responses before training, and refuse a penalty that would hide the reward, or would be a prize."""
+    cfg = run.cfg
+    if cfg.missing_stop != "replace" or not settings.can_stop(cfg) or cfg.num_updates * cfg.batch_size < 64:
+        return
+    run = replace(run)  # a copy, so that drawing these prompts does not move the run's place in the data
+    rollout = score(run, sample(run, next_prompts(run, 64), "stop penalty"))
+    scores = rollout.scores[rollout.stopped]
+    fixed = -cfg.missing_stop_penalty
+    remedy = "Give --missing_stop ignore or subtract"
+    fault = f"Only {len(scores)} of 64 responses stop, so nearly every score would be replaced by {fixed}."
+    require(len(scores) > 3, f"{fault} {remedy}, or change --stop_token or --response_length.")
+    is_prize = len(scores) < 64 and (scores.nanmean() < fixed or scores.nanmedian() < fixed)
+    fault = f"Responses that stop score less than the {fixed} of those that do not, so the policy would learn to go on."
+    require(not is_prize, f"{fault} {remedy}, or raise --missing_stop_penalty.")
+
+
+def add_critic(run: Run) -> bool:
     """Give the run its critic and value head. Return whether they are a copy of the reward model."""
     cfg = run.cfg
     policy = run.policy
@@ -873,7 +889,7 @@ def add_critic(run: Run, from_object: bool) -> bool:
     copied = copied and reward.reads_ids and reward.label is None and not policy.config.is_encoder_decoder
     if copied:
         run.critic = copy.deepcopy(reward.model.base_model).float().requires_grad_(True)
-    elif cfg.critic != "shared" and from_object:  # Its frozen weights are shared, to save memory.
+    elif cfg.critic != "shared" and run.from_object:  # Its frozen weights are shared, to save memory.
         run.critic = copy.deepcopy(policy, {id(w): w for w in policy.parameters() if not w.requires_grad})
     elif cfg.critic != "shared":
         run.critic = models.load_model(transformers.AutoModel, cfg.model, policy.device)
@@ -909,22 +925,6 @@ def builtin_dataset() -> list[str]:
         put on a coat, knocked on the door, took the early train, moved to another town,
         started a new job, wrote a short note, stood by the river"""
     return [f"{who.strip()} {did.strip()}." for did in actions.split(",") for who in people.split(",")]
-
-
-def verdict_prompts() -> list[str]:
-    """Openings that lead up to a verdict. They are easier, but what is learned on them hardly carries over."""
-    subjects = """movie, book, hotel, meal, concert, game, trip, party, show, album, lecture, meeting, weekend, museum,
-        play, course, flight, new phone, old house, restaurant, interview, festival, story, match, wedding, city,
-        service, ending, first day, new job, sequel, holiday"""
-    frames = """The _ was|I thought the _ was|After the _, I felt|My sister said the _ was|Honestly, the _ is
-        |About the _: it|We agreed that the _ was|Critics say the _ is|Looking back, the _|As for the _, it
-        |I found the _ to be|The _ made me|Everyone says the _ is|The _ turned out|Frankly, the _ seemed
-        |In the end the _ was|He told me the _ was|To be fair, the _ is|She wrote that the _ was|I admit the _ was"""
-    return [frame.strip().replace("_", noun.strip()) for frame in frames.split("|") for noun in subjects.split(",")]
-
-
-def default_dataset(cfg: Config) -> list[str]:
-    return verdict_prompts() if cfg.builtin_prompts == "verdicts" else builtin_dataset()
 
 
 def select_query(cfg: Config, token_id: Callable[[str], int], ids: list[int], room: int) -> list[int]:
@@ -990,17 +990,11 @@ def evaluate(run: Run) -> dict[str, Any]:
     examples = [example for example in run.eval_set for _ in range(run.cfg.eval_samples)]
     with models.same_random_numbers(run.policy.device):  # for dropout, and for a reward or environment that draws some
         rollout = score(run, sample(run, examples, "eval"))
-    kl = (rollout.logprobs - logprobs_under(run, run.reference, rollout)).where(rollout.mask, 0).sum(1)
-    return {"score": float(rollout.scores.nanmean()), "kl": float(kl.mean())} | runs.held_out_metrics(run, rollout)
-
-
-# A run whose config.json lacks one of these settings goes on with the value here.
-OLDER_RUNS = {
-    "builtin_prompts": "verdicts",
-    "train_critic_bias": False,
-    "stop_at_turn_end": False,
-    "chat_defaults": CHAT_DEFAULTS,
-}
+    kl = 0.0
+    if not models.is_copy(run.policy, run.reference):
+        log_ratio = rollout.logprobs - logprobs_under(run, run.reference, rollout)
+        kl = float(log_ratio.where(rollout.mask, 0).sum(1).mean())
+    return {"score": float(rollout.scores.nanmean()), "kl": kl} | runs.held_out_metrics(run, rollout)
 
 
 # ---- The command line ------------------------------------------------------------------------------------------------

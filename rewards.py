@@ -24,7 +24,6 @@ Tags such as [R3] follow "The N Implementation Details of RLHF with PPO" (Huang,
 """
 
 import math
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -38,19 +37,12 @@ import transformers
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from rlhf_support import (  # Missing? `pip install .` in a clone
-    console,
-    data,
-    models,
-    rollouts,
-    runs,
-    safe_writing,
-    scoring,
-    settings,
-)
-from rlhf_support.console import InputError, require  # noqa: F401
+from rlhf_support import console, data, models, rollouts, runs, safe_writing, settings  # Missing? `pip install .`
+from rlhf_support.console import InputError, require  # noqa: F401  (InputError is for your programs.)
 from rlhf_support.data import Comparison
-from rlhf_support.rollouts import chunks, random_for  # noqa: F401
+from rlhf_support.protocols import DataSettings, Model, Tokenizer
+from rlhf_support.rollouts import chunks, random_for
+from rlhf_support.scoring import grade
 from rlhf_support.settings import flag
 
 # ======================================================================================================================
@@ -65,30 +57,34 @@ from rlhf_support.settings import flag
 # ======================================================================================================================
 
 
-def accuracy_reward(completions: list, solution: list, log_extra: Any = None, **kwargs: Any) -> list[float | None]:
+def accuracy_reward(
+    completions: list, solution: list, log_extra: object = None, **kwargs: object
+) -> list[float | None]:
     """1 if the final answer is right, 0 if it is not, and None if the solution cannot be read.
 
     A solution is a number, a worked answer that ends in one, or LaTeX, which needs math-verify.
     Only the final answer counts. If any number could match, the policy would learn to list numbers.
     `log_extra` is accepted because TRL passes it, and is not used.
     """
-    return [
-        scoring.grade(text, answer) for text, answer in zip(_last_turns(completions, kwargs), solution, strict=True)
-    ]
+    return [grade(text, answer) for text, answer in zip(_last_turns(completions, kwargs), solution, strict=True)]
 
 
 def reasoning_accuracy_reward(
-    completions: list, solution: list, reasoning_delimiters: Any = None, log_extra: Any = None, **kwargs: Any
+    completions: list,
+    solution: list,
+    reasoning_delimiters: Sequence[str] | None = None,
+    log_extra: object = None,
+    **kwargs: object,
 ) -> list[float | None]:
     """As `accuracy_reward`, but only the text after the reasoning counts. Reasoning that never ends gets 0."""
     rewards = []
     for text, answer in zip(_last_turns(completions, kwargs), solution, strict=True):
         found = [delimiter for delimiter in reasoning_delimiters or ["</think>"] if delimiter in text]
-        rewards.append(scoring.grade(text.rpartition(found[0])[2], answer) if found else 0.0)
+        rewards.append(grade(text.rpartition(found[0])[2], answer) if found else 0.0)
     return rewards
 
 
-def think_format_reward(completions: list, **kwargs: Any) -> list[float]:
+def think_format_reward(completions: list, **kwargs: object) -> list[float]:
     """1 if the text opens with the only <think> and later closes it, otherwise 0."""
     texts = _last_turns(completions, kwargs)
     return [float(text.startswith("<think>") and text.count("<think>") == 1 and "</think>" in text) for text in texts]
@@ -110,7 +106,7 @@ def get_cosine_scaled_reward(
 
 
 def _cosine_scaled_reward(
-    max_len: int, short_and_long: dict, completions: list, solution: list, completion_ids: list, **kwargs: Any
+    max_len: int, short_and_long: dict, completions: list, solution: list, completion_ids: list, **kwargs: object
 ) -> list[float | None]:
     rewards = accuracy_reward(completions, solution, **kwargs)
     for i, (correct, ids) in enumerate(zip(rewards, _own_ids(completion_ids, kwargs), strict=True)):
@@ -130,7 +126,7 @@ def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0
     return _bind(_repetition_penalty_reward, ngram_size, max_penalty)
 
 
-def _repetition_penalty_reward(size: int, max_penalty: float, completion_ids: list, **kwargs: Any) -> list[float]:
+def _repetition_penalty_reward(size: int, max_penalty: float, completion_ids: list, **kwargs: object) -> list[float]:
     rewards = []
     for ids in _own_ids(completion_ids, kwargs):
         ngrams = [tuple(ids[i : i + size]) for i in range(len(ids) - size + 1)]
@@ -144,7 +140,7 @@ def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int
     return _bind(_soft_overlong_punishment_reward, max_completion_len, soft_punish_cache)
 
 
-def _soft_overlong_punishment_reward(limit: int, ramp: int, completion_ids: list, **kwargs: Any) -> list[float]:
+def _soft_overlong_punishment_reward(limit: int, ramp: int, completion_ids: list, **kwargs: object) -> list[float]:
     rewards = []
     for ids in _own_ids(completion_ids, kwargs):
         excess = len(ids) - (limit - ramp)
@@ -155,9 +151,9 @@ def _soft_overlong_punishment_reward(limit: int, ramp: int, completion_ids: list
     return rewards
 
 
-def _bind(function: Callable, *settings: Any) -> Callable:
+def _bind(function: Callable, *values: object) -> Callable:
     """Fix a reward's settings. Unlike a closure, the result can be pickled. Its name goes into the logs."""
-    reward: Any = partial(function, *settings)
+    reward: Any = partial(function, *values)
     reward.__name__ = function.__name__.lstrip("_")
     return reward
 
@@ -194,8 +190,8 @@ def _own_ids(completion_ids: list, keywords: dict) -> list[list[int]]:
 # ======================================================================================================================
 
 
-@dataclass
-class Config:
+@dataclass(kw_only=True)
+class Config(settings.Settings):
     """Every setting of a run. A value that you give wins over the preset's, and that over the default here."""
 
     preset: str = flag("openai2019", "whose recipe to follow: openai2019 or tldr2024")
@@ -206,6 +202,7 @@ class Config:
     dataset_config: str | None = flag(None, "the data set's configuration")
     dataset_split: str = flag("train", "the data set's split")
     prompt_column: str = flag("prompt", "the column that holds text or chat messages")
+    chat_template: bool = flag(None, "send each plain prompt as a user's chat message; if unset, as the model has one")
     max_length: int = flag(512, "tokens of prompt and response; a longer text keeps its end")
     leading_space: bool = flag(True, "[N+3] put a space between a plain prompt and its response, if there is none")
     append_eos: bool = flag(True, "[N+3] end each response that is given as text with EOS")
@@ -239,16 +236,9 @@ class Config:
     seed: int = flag(1, "decides the head, the order of comparisons and every sample")
     device: str = flag("auto", "cpu, cuda or mps; auto takes the best one present")
     output_dir: str | None = flag(None, "where the reward model goes; if unset, a new folder under runs/")
-    filled_from: str = flag(None, "the preset that filled in the rest; `Config` sets this itself")
 
-    def __post_init__(self) -> None:
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        vars(self).update(settings.preset_values(self, PRESETS) | given)
-        settings.check_preset(self)
-
-    @classmethod
-    def from_preset(cls, name: Any, **overrides: Any) -> "Config":
-        return cls(preset=name, **overrides)
+    def __post_init__(self, preset_used: str | None) -> None:
+        settings.apply_preset(self, PRESETS, preset_used)
 
 
 # The defaults above are OpenAI's of 2019. The N+ paper's summarisation code changes six of them.
@@ -272,15 +262,15 @@ class Run:
     """The model and data that the stages share. `setup` loads them."""
 
     cfg: Config
-    tokenizer: Any
-    model: Any
+    tokenizer: Tokenizer
+    model: Model
     gain: Tensor  # score = gain * head(hidden state) + model.config.score_offset
     train_set: list[Comparison]  # A Comparison has the ids of a `prompt` and its `responses`, and which was `best`.
     eval_set: list[Comparison]
     samples: list[list[int]]  # prompts with the untrained policy's responses, for normalising
 
 
-def train(cfg: Config, dataset: Any = None) -> Run:
+def train(cfg: Config, dataset: object = None) -> Run:
     """Train a reward model and save it. `dataset` replaces the setting of that name."""
     folder = Path(cfg.output_dir or safe_writing.new_folder_name("rewards"))
     safe_writing.check_unused(folder, "Choose another --output_dir.")
@@ -303,7 +293,7 @@ def train(cfg: Config, dataset: Any = None) -> Run:
     return run
 
 
-def init_head(model: Any) -> None:
+def init_head(model: Model) -> None:
     # [R2] The final layer norm leaves D numbers of about unit size. Weights with a standard deviation of
     # 1 / sqrt(D + 1) therefore give scores of about unit size. The 1 counts the bias. A bias cannot change which
     # response wins, so it gets no gradient, and the library's head has none. Ours is the offset that `normalize` sets.
@@ -417,7 +407,7 @@ def evaluate(run: Run) -> dict[str, Any]:
 
 @torch.no_grad()
 def sample_responses(
-    cfg: Config, policy: Any, tokenizer: Any, prompts: list[list[int]], length: int
+    cfg: Config, policy: Model, tokenizer: Tokenizer, prompts: list[list[int]], length: int
 ) -> list[list[int]]:
     """Sample exactly `length` tokens after each prompt. ppo.py's `generate` explains each step."""
     prefix = data.encode(tokenizer, cfg.prompt_prefix)
@@ -457,21 +447,23 @@ def draw(probs: Tensor, uniform: Tensor) -> Tensor:
     return torch.searchsorted(edges, uniform[:, None] * edges[:, -1:]).clamp(max=probs.shape[1] - 1)
 
 
-def sample_for_normalizing(cfg: Config, policy: Any, tokenizer: Any, rows: list[Comparison], eos: bool) -> list:
+def sample_for_normalizing(
+    cfg: Config, policy: Model, tokenizer: Tokenizer, rows: list[Comparison], end: int | None
+) -> list:
     """Return training prompts joined to fresh responses from the untrained policy."""
     prompts = [rows[i].prompt for i in random_for(cfg.seed).integers(len(rows), size=cfg.normalize_samples)]
     typical = int(np.median([len(ids) for row in rows for ids in row.responses]))
     length = cfg.response_length or max(1, min(typical, cfg.max_length // 2))
     responses = sample_responses(cfg, policy, tokenizer, prompts, length)
     # [R3] OpenAI scored these raw, with no cut. But a model that is only trained at EOS must be read at one.
-    if eos:
-        responses = [ids + [tokenizer.eos_token_id] for ids in responses]
-        responses = [ids[: ids.index(tokenizer.eos_token_id) + 1] for ids in responses]
+    if end is not None:
+        responses = [ids + [end] for ids in responses]
+        responses = [ids[: ids.index(end) + 1] for ids in responses]
     return [prompt + ids for prompt, ids in zip(prompts, responses, strict=True)]
 
 
 @torch.no_grad()
-def label_with_classifier(cfg: Config, policy: Any, tokenizer: Any) -> list[Comparison]:
+def label_with_classifier(cfg: Config, policy: Model, tokenizer: Tokenizer) -> list[Comparison]:
     """Make best-of-4 comparisons as OpenAI did, with a classifier in place of people. They are model-labelled."""
     labeller = models.load_model(transformers.AutoModelForSequenceClassification, cfg.labeller, policy.device)
     reader = models.load(transformers.AutoTokenizer, cfg.labeller)
@@ -513,7 +505,7 @@ def builtin_dataset() -> list[str]:
 # ---- Setting up, and saving ------------------------------------------------------------------------------------------
 
 
-def setup(cfg: Config, dataset: Any = None) -> Run:
+def setup(cfg: Config, dataset: object = None) -> Run:
     """Check the settings, then load the data and the models, cheapest first. Nothing is written."""
     sizes = "max_length normalize_samples num_epochs batch_size micro_batch_size"
     settings.check_values(cfg, positive=f"{sizes} temperature adam_eps")
@@ -521,19 +513,27 @@ def setup(cfg: Config, dataset: Any = None) -> Run:
     require(console.world_size() == 1, "Start rewards.py with python, not torchrun.")
     device = models.pick_device(cfg.device)
     tokenizer = models.load(transformers.AutoTokenizer, cfg.model)
+    config = models.load(transformers.AutoConfig, cfg.model)
     source = cfg.dataset if dataset is None else dataset
     rows: list[Comparison] = []
-    forms: set[str] = set()
+    notes = {"score_prompts": "text", "score_at_eos": False}
+    skipped = data.Skipped()
     if source is not None:
-        rows, forms = data.read_comparisons(cfg, tokenizer, source)
+        cfg = replace(cfg, max_length=min(cfg.max_length, models.declared_context(config)))
+        found, notes = data.read_comparisons(DataSettings.of(cfg), tokenizer, source, cfg.max_length, skipped)
+        for row in found:
+            # Equal texts get equal scores, so their loss stays at log K whatever the model learns.
+            if len({tuple(row.prompt + ids)[-cfg.max_length :] for ids in row.responses}) == 1:
+                skipped.add(row.where, f"the texts are identical in their last --max_length {cfg.max_length} tokens")
+            else:
+                rows.append(row)
+        skipped.report(rows)
 
-    model = build_model(cfg, device, forms)
+    model = build_model(cfg, device, notes)
     models.check_embeddings(model, tokenizer, [ids for row in rows for ids in (row.prompt, *row.responses)])
     cfg = replace(cfg, max_length=min(cfg.max_length, models.context_length(model)))
     needs_samples = cfg.normalize_before or cfg.normalize_after == "samples"
-    policy = (
-        models.load_model(transformers.AutoModelForCausalLM, cfg.model, device) if needs_samples or not rows else None
-    )
+    policy = models.load_policy(cfg, device) if needs_samples or not rows else None
     if not rows:
         cfg.response_length = cfg.response_length or 12
         rows = label_with_classifier(cfg, policy, tokenizer)
@@ -545,11 +545,11 @@ def setup(cfg: Config, dataset: Any = None) -> Run:
 
     samples = []
     if needs_samples:
-        samples = sample_for_normalizing(cfg, policy, tokenizer, train_set, model.config.score_at_eos)
+        samples = sample_for_normalizing(cfg, policy, tokenizer, train_set, end_token(model, tokenizer))
     return Run(cfg, tokenizer, model, torch.ones((), device=device), train_set, eval_set, samples)
 
 
-def build_model(cfg: Config, device: torch.device, forms: set[str]) -> Any:
+def build_model(cfg: Config, device: torch.device, notes: dict) -> Model:
     """Put a new head on --model. Its config notes what it will learn from, so that the trainers give it the same."""
     transformers.set_seed(cfg.seed)
     head: dict[str, Any] = {"new_head": True, "num_labels": 1, "ignore_mismatched_sizes": True}
@@ -558,11 +558,13 @@ def build_model(cfg: Config, device: torch.device, forms: set[str]) -> Any:
     require(causal, f"{cfg.model} is not a causal language model. Give one as --model, such as the policy.")
     if cfg.scaled_head_init:
         init_head(model)
-    model.config.score_offset = 0.0
-    model.config.score_at_eos = bool(forms) and cfg.append_eos
-    model.config.score_prompts = " and ".join(sorted(forms)) or "text"
-    model.config.score_leading_space = cfg.leading_space
+    model.config.update(notes | {"score_offset": 0.0, "score_leading_space": cfg.leading_space})
     return model
+
+
+def end_token(model: Model, tokenizer: Tokenizer) -> int | None:
+    """Return the token with which the responses end, if there is one: EOS, or the end of a chat's turn."""
+    return getattr(model.config, "score_end_id", tokenizer.eos_token_id) if model.config.score_at_eos else None
 
 
 REWARD_MODEL_FORMAT = 1
@@ -576,16 +578,23 @@ def save(run: Run, folder: Path, metrics: list[dict], results: dict[str, float],
     record = asdict(run.cfg) | {"labels": labels, "held_out": results | {"comparisons": len(run.eval_set)}}
     record |= {"versions": safe_writing.library_versions(), "format_version": REWARD_MODEL_FORMAT}
 
-    # The folder may be a mount point, which cannot be renamed, so the files go straight in. The record comes last.
-    run.model.save_pretrained(folder)
-    run.tokenizer.save_pretrained(folder)
-    (folder / "metrics.jsonl").write_text("".join(safe_writing.to_json(row) + "\n" for row in metrics))
-    (folder / "training.json").write_text(safe_writing.to_json(record, indent=2) + "\n")
+    ends = {run.tokenizer.eos_token_id, end_token(run.model, run.tokenizer)} if run.model.config.score_at_eos else set()
+    models.give_own_padding(run.model, run.tokenizer, ends)
+
+    def write(draft: Path) -> None:
+        run.model.save_pretrained(draft)
+        run.tokenizer.save_pretrained(draft)
+        (draft / "metrics.jsonl").write_text("".join(safe_writing.to_json(row) + "\n" for row in metrics))
+        (draft / "training.json").write_text(safe_writing.to_json(record, indent=2) + "\n")
+
+    safe_writing.fill_folder(folder, write)
     if results:
         figures = "accuracy {accuracy:.3f}, chance {chance:.3f}, longer wins {longer_wins:.3f}".format(**results)
         console.say(f"On {len(run.eval_set)} held-out comparisons, {labels}: {figures}")
-    flags = shlex.join(["--model", str(run.cfg.model), "--preset", run.cfg.preset, "--reward_funcs", str(folder)])
-    console.say(f"The reward model is in {folder}. To train against it:\n\n    python ppo.py {flags}")
+    words = ["python", "ppo.py", "--model", run.cfg.model, "--reward_funcs", folder]
+    words += ["--preset", run.cfg.preset] if run.cfg.preset != "openai2019" else []  # That one stops at a full stop.
+    words += ["--dataset", run.cfg.dataset] if run.cfg.dataset else []
+    console.say(f"The reward model is in {folder}. To train against it:\n\n    {console.command_line(*words)}")
 
 
 # ---- The command line ------------------------------------------------------------------------------------------------

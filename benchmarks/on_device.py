@@ -65,7 +65,7 @@ def measure(name: str, repeats: int, **settings: Any) -> list[str]:
     """Return a table's cells: the seconds to sample, to prepare and to optimise, the memory, and the first KL."""
     script, seconds, kls = importlib.import_module(name), [], []
     hf.logging.disable_progress_bar()
-    settings |= {"normalize_scores": False} if name == "ppo" else {}
+    settings |= {"preset": "openai2019", "normalize_scores": False} if name == "ppo" else {}
     cfg = script.Config(stop_token="none", num_updates=repeats + 1, learning_rate=1e-6, eval_size=0, **settings)
     run = script.setup(cfg, [arbitrary_reward], ["1"])
     prompts = torch.randint(1000, (64, cfg.max_prompt_length)).tolist()

@@ -35,7 +35,8 @@ def alone(function: Callable, *args: Any, **kwargs: Any) -> Any:
 def updates(name: str, count: int, **settings: Any) -> list[tuple[float, float]]:
     """Return the seconds of each update of distilgpt2, and the peak memory after it."""
     script, rows = importlib.import_module(name), []
-    settings |= {"normalize_scores": False, "num_mini_batches": 1} if name == "ppo" else {"num_generations": 4}
+    settings = {"response_length": 12 if name == "ppo" else 14, "micro_batch_size": 16} | settings
+    settings |= {"preset": "openai2019", "normalize_scores": False, "num_mini_batches": 1} if name == "ppo" else {}
     cfg = script.Config(model=GPT2, num_updates=count, num_epochs=1, learning_rate=1e-6, device="cpu", **settings)
     run = script.setup(cfg, [arbitrary_reward], ppo.builtin_dataset())
     for update in range(1, count + 1):
@@ -48,16 +49,16 @@ def updates(name: str, count: int, **settings: Any) -> list[tuple[float, float]]
 
 
 def stopping() -> None:
-    cfg = ppo.Config("trl", GPT2, stop_token=".", stop_after=0, response_length=69, critic="shared", device="cpu")
+    cfg = ppo.Config(preset="trl", stop_token=".", stop_after=0, response_length=69, critic="shared", device="cpu")
     run = ppo.setup(cfg, [arbitrary_reward])
     seconds: dict[bool, list[float]] = {True: [], False: []}
     lengths = []
     for turn in range(4):
         examples = ppo.next_prompts(run, 64)
-        for cfg.generate_past_stop in True, False:
+        for run.cfg.generate_past_stop in True, False:
             started = time.perf_counter()
             lengths.append(float(ppo.sample(run, examples, turn).lengths.float().mean()))
-            seconds[cfg.generate_past_stop].append(time.perf_counter() - started)
+            seconds[run.cfg.generate_past_stop].append(time.perf_counter() - started)
     on, off = (statistics.median(times[1:]) for times in seconds.values())
     print(f"64 responses, which stop after {statistics.mean(lengths):.1f} of {cfg.response_length} tokens on average")
     print(f"sampling on {on:.1f} s, stopping {off:.1f} s: {on / off:.2f}x as fast")

@@ -30,15 +30,16 @@ from rlhf_support.safe_writing import to_json
 
 ROOT = Path(__file__).resolve().parent.parent
 GPT2 = "distilbert/distilgpt2"
-SMALL_PPO: dict[str, Any] = dict(normalize_scores=False, batch_size=16)
+SMALL_PPO: dict[str, Any] = dict(preset="openai2019", normalize_scores=False, batch_size=16)
+ON_TEXT: dict[str, Any] = dict(model=GPT2, batch_size=16, micro_batch_size=16)
 # Each row of work is a script and its settings. The first two are the default updates, at half their batch.
 WORK: dict[str, tuple[str, dict[str, Any]]] = {
     "ppo": ("ppo", SMALL_PPO),
     "grpo": ("grpo", dict(batch_size=16)),
-    "grpo, no KL": ("grpo", dict(model=GPT2, batch_size=16, max_prompt_length=64, kl_coef=0.0)),
+    "grpo, no KL": ("grpo", dict(**ON_TEXT, response_length=14, max_prompt_length=64, kl_coef=0.0)),
     "sampling 256 tokens": ("ppo", SMALL_PPO | dict(response_length=256)),
     "sampling, grpo": ("grpo", {}),
-    "episodes": ("grpo", dict(model=GPT2, batch_size=16, response_length=48, stop_token="none", stop_text="<never>")),
+    "episodes": ("grpo", dict(**ON_TEXT, response_length=48, stop_token="none", stop_text="<never>")),
 }
 
 

@@ -50,7 +50,7 @@ def learning_curve(script: Any, each_turn: bool, rate: float, seed: int) -> list
     settings |= dict(stop_token="eos", max_turns=TURNS, response_length=2 * TURNS - 1, max_prompt_length=1)
     settings |= dict(micro_batch_size=32, device="cpu", reward_weights=[0.0 if each_turn else 1.0])
     if script is ppo:
-        settings |= dict(generate_past_stop=False, normalize_scores=False, kl_target=0.0)
+        settings |= dict(preset="openai2019", generate_past_stop=False, normalize_scores=False, kl_target=0.0)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
     run = script.setup(script.Config(**settings), [right_turns], GAMES, model, tokenizer, show_next)
 

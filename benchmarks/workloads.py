@@ -7,7 +7,6 @@ All use float32 on the CPU, no activation checkpointing, and the same prompts in
 import copy
 import importlib
 import json
-import resource
 import sys
 import time
 from collections.abc import Iterator
@@ -18,7 +17,8 @@ import transformers as hf
 
 import grpo
 import ppo
-from rlhf_support.data.formats import read_rows
+from rlhf_support.data import read_rows
+from rlhf_support.protocols import DataSettings
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 UPDATES, MICRO = 1000, 8  # The driver ends a worker long before its last update.
@@ -46,11 +46,17 @@ def callbacks() -> list[Any]:
 
 
 def peak_gb() -> float:
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset / 1e9
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
 def read_questions(source: str, shortest: int, longest: int) -> list[str]:
-    rows = read_rows(ppo.Config(dataset_config="main", dataset_split="test"), source, ["question"])
+    rows = read_rows(DataSettings(dataset_config="main", dataset_split="test"), source, ["question"])
     return [row["question"] for _, row in rows if shortest <= len(row["question"]) <= longest]
 
 
@@ -86,11 +92,12 @@ def forward_cost(model: Any) -> tuple[int, int]:
 def ours_ppo(questions: list[str], scratch: str) -> None:
     # A backward pass costs two forward passes. The policy and the critic each make 1 + 4 * 3, and the
     # reference and the reward model 1.
-    time_ppo(ppo.Config("trl", GPT2, micro_batch_size=MICRO, **PPO_SIZES), reward_model(scratch), questions, passes=28)
+    cfg = ppo.Config(preset="trl", model=GPT2, micro_batch_size=MICRO, **PPO_SIZES)
+    time_ppo(cfg, reward_model(scratch), questions, passes=28)
 
 
 def ours_ppo2019(questions: list[str], scratch: str) -> None:
-    cfg = ppo.Config("openai2019", GPT2, micro_batch_size=MICRO, normalize_scores=False, **PPO_SIZES)
+    cfg = ppo.Config(preset="openai2019", model=GPT2, micro_batch_size=MICRO, normalize_scores=False, **PPO_SIZES)
     time_ppo(cfg, length_reward, questions, passes=14)  # The critic is a head on the policy, and the reward a rule.
 
 
@@ -132,7 +139,7 @@ def trl_ppo(questions: list[str], scratch: str) -> None:
 
 
 def ours_grpo(questions: list[str], scratch: str) -> None:
-    cfg = grpo.Config("grpo", SMOL, eval_size=0, micro_batch_size=MICRO, **GRPO_SIZES)
+    cfg = grpo.Config(model=SMOL, eval_size=0, micro_batch_size=MICRO, **GRPO_SIZES)
     run = grpo.setup(cfg, [length_reward], chats(questions))
     turns, (layers, head) = Turns(), forward_cost(run.policy)
     turns.on_train_begin()

@@ -34,7 +34,8 @@ RESULTS, IMAGES = HERE / "results", HERE.parent / "docs/images"
 SCRIPTS: dict[str, Any] = {"ppo": ppo, "grpo": grpo}
 
 # PPO's switches are studied on prompts that lead up to a verdict, such as "I thought the hotel was".
-VERDICTS: dict[str, Any] = {"builtin_prompts": "verdicts"}
+VERDICTS: dict[str, Any] = {"dataset": "builtin:verdicts", "preset": "openai2019", "max_prompt_length": 16}
+VERDICTS |= {"response_length": 12, "micro_batch_size": 16}
 VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "ppo": {
         "verdicts": VERDICTS,
@@ -222,7 +223,7 @@ def second_epoch(**settings: Any) -> dict[str, float]:
 
 def adam(dataset: str | None) -> None:
     sizes = dict(batch_size=64, max_prompt_length=24, response_length=24, stop_after=16, normalize_samples=64)
-    settings = {"model": "openai-community/gpt2", "dataset": dataset, **sizes}
+    settings = {"preset": "openai2019", "model": "openai-community/gpt2", "dataset": dataset, **sizes}
     if not stored("adam"):
         store("adam", {form: second_epoch(adam=form, **settings) for form in ("tensorflow", "pytorch")})
 
@@ -252,7 +253,7 @@ def variants_picture(name: str, window: int = 4) -> Figure:
     if name == "grpo":
         return plots.by_seed(found, window, "On the sums, a preset's seeds differ more than the presets do")
     figure = plots.against_first(found, window, POINTS)
-    figure.suptitle("distilgpt2 with --builtin_prompts verdicts: the mean and range of the seeds", color="grey")
+    figure.suptitle("distilgpt2 on prompts that lead up to a verdict: the mean and range of the seeds", color="grey")
     return figure
 
 

@@ -1,6 +1,8 @@
 """Errors that the user can mend, and printing from one process only."""
 
 import os
+import shlex
+import subprocess
 import sys
 from typing import Any
 
@@ -44,3 +46,9 @@ def warn(run: Any, message: str) -> None:
     if message not in run.warned:
         run.warned.add(message)
         say("Warning:", message)
+
+
+def command_line(*words: object) -> str:
+    """Write a command so that it can be pasted into this system's shell."""
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join([str(word) for word in words])

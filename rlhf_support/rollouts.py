@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -10,19 +10,23 @@ from torch import Tensor, nn
 
 from rlhf_support.console import say
 
+Row = dict[str, Any]  # a row of data, of settings or of a log
+Message = dict[str, Any]  # one turn of a chat, with its `role` and `content`
+Prompt = str | list[Message]
+
 
 @dataclass
 class Example:
     """One prompt, ready to use."""
 
-    prompt: Any  # what rewards read: text or chat messages
+    prompt: Prompt  # what rewards read: text or chat messages
     prompt_ids: list[int]  # what the policy reads
     reward_ids: list[int]  # what a reward model with the policy's tokenizer reads
-    columns: dict[str, Any]  # the rest of its row of data, for reward functions
+    columns: Row  # the rest of its row of data, for reward functions
     replayed_ids: list[int] | None = None  # a recorded response, under --replay
     templated: bool = False  # whether plain text went to the policy as a chat
     preformatted: bool = False  # whether the text came with a chat template's markers in it
-    recorded: dict[str, Any] | None = None  # the whole recorded row, under --replay
+    recorded: Row | None = None  # the whole recorded row, under --replay
 
 
 class Rollout(SimpleNamespace):
@@ -35,20 +39,20 @@ class Rollout(SimpleNamespace):
         index = torch.arange(len(self))[rows].tolist()
         return Rollout(**{k: [v[i] for i in index] if type(v) is list else v[index] for k, v in vars(self).items()})
 
-    def with_columns(self, **columns: Any) -> "Rollout":
+    def with_columns(self, **columns: object) -> "Rollout":
         return Rollout(**vars(self) | columns)
 
 
-def as_chat(prompt: Any) -> list[dict[str, Any]]:
+def as_chat(prompt: Prompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
-def is_chat(value: Any) -> bool:
+def is_chat(value: object) -> TypeGuard[list[Message]]:
     """Say whether a value is a list of chat messages."""
     return isinstance(value, list) and len(value) > 0 and all(map(is_message, value))
 
 
-def is_message(value: Any) -> bool:
+def is_message(value: object) -> bool:
     """A message has a role, and text as its content. One that calls a tool may have no content."""
     if not isinstance(value, dict) or "role" not in value:
         return False
@@ -57,7 +61,7 @@ def is_message(value: Any) -> bool:
     return isinstance(value["content"], str)
 
 
-def chat_text(prompt: Any) -> str:
+def chat_text(prompt: Prompt) -> str:
     """Return the words of a prompt's messages, without any markers."""
     return "\n\n".join(message.get("content") or "" for message in as_chat(prompt))
 
@@ -137,7 +141,7 @@ def concatenate(parts: list[Any]) -> Any:
     return [row for part in parts for row in part]
 
 
-def plain_columns(rollout: Rollout) -> dict[str, Any]:
+def plain_columns(rollout: Rollout) -> Row:
     """Return what the optional columns would hold for responses of one turn, which the policy itself has sampled."""
     written = first_n(rollout.sampled, rollout.response_ids.shape[1])
     return {
@@ -151,7 +155,7 @@ def plain_columns(rollout: Rollout) -> dict[str, Any]:
     }
 
 
-def chunks(items: list[Any], size: int) -> list[list[Any]]:
+def chunks(items: list, size: int) -> list[list]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 

@@ -1,20 +1,21 @@
-"""Writing to a folder without losing what it holds, and telling how far its run has come."""
+"""Writing to a folder without losing what it holds."""
 
+import errno
 import importlib.metadata
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import filelock
 import safetensors
 import torch
 
-from rlhf_support.console import InputError, require
+from rlhf_support.console import InputError, require, say
 
 
 def new_folder_name(script: str) -> str:
@@ -24,18 +25,22 @@ def new_folder_name(script: str) -> str:
 def check_unused(folder: Path, remedy: str) -> None:
     parent = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     require(parent.is_dir() and os.access(parent, os.W_OK), f"Cannot write in {parent}. Choose another --output_dir.")
-    used = {path.name for path in folder.glob("*")} - {"config.json.partial", "run.lock", "lost+found"}
+    used = {path.name for path in folder.glob("*")} - {"config.json.partial", "files.partial", "run.lock", "lost+found"}
     require(not used, f"{folder} is not empty. {remedy}")
 
 
 @contextmanager
 def lock(folder: Path) -> Iterator[None]:
     """Create a folder if need be, and keep other runs out of it. The system frees the lock of a run that is killed."""
-    try:
-        held = filelock.FileLock(folder / "run.lock").acquire(timeout=0)
-    except filelock.Timeout as error:
-        raise InputError(f"Another run is using {folder}. Change --output_dir.") from error
-    with held:
+    with ExitStack() as release:
+        try:
+            release.enter_context(filelock.FileLock(folder / "run.lock", timeout=0))
+        except filelock.Timeout as error:
+            raise InputError(f"Another run is using {folder}. Change --output_dir.") from error
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            say(f"This disk has no locks, so take care that no other run uses {folder}.")
         yield
     with suppress(OSError):
         (folder / "run.lock").unlink()
@@ -46,17 +51,47 @@ def write_then_rename(path: Path, write: Callable[[Path], object]) -> None:
     draft = path.with_name(path.name + ".partial")
     try:
         write(draft)
-        for part in filter(Path.is_file, [draft, *draft.rglob("*")]):
+        for part in filter(Path.is_file, [draft, *draft.glob("*")]):
             with open(part, "ab") as file:
                 os.fsync(file.fileno())
-        if draft.is_dir() and path.is_dir():  # One folder cannot replace another in a single step.
-            shutil.rmtree(path)
-        draft.replace(path)
+        if draft.is_dir() and path.is_dir():
+            move_files(draft, path)
+        else:
+            draft.replace(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot write {path}: {error}. Make room there and try again.") from error
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def move_files(draft: Path, folder: Path) -> None:
+    """Move a model's files into a folder that may hold an earlier model. Whatever else is there stays."""
+    stale = [path for path in folder.iterdir() if re.fullmatch(WEIGHTS, path.name) and not (draft / path.name).exists()]
+    for path in stale:
+        path.unlink()
+    # The file that says that all is there goes last. peft writes a README.md, which the user may have rewritten.
+    for path in sorted(draft.rglob("*"), key=lambda path: path.name in ("update.txt", "training.json")):
+        target = folder / path.relative_to(draft)
+        if path.is_file() and not (path.name == "README.md" and target.exists()):
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)
+    shutil.rmtree(draft)
+
+
+WEIGHTS = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"  # the names that the library gives a model's weights
+
+
+def fill_folder(folder: Path, write: Callable[[Path], object]) -> None:
+    """Write a model into a folder, whole or not at all. The folder may be a mount point, which cannot be renamed."""
+    draft = folder / "files.partial"
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        write(draft)
+    except (OSError, safetensors.SafetensorError) as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise InputError(f"Cannot write in {folder}: {error}. Make room there and try again.") from error
+    move_files(draft, folder)
+
+
+def to_json(value: object, indent: int | None = None) -> str:
     """Write JSON that any reader accepts: NaN and infinity become null, and unknown objects become text."""
     with_nan = json.dumps(value, default=str)
     return json.dumps(json.loads(with_nan, parse_constant=lambda _: None), indent=indent)
@@ -65,34 +100,3 @@ def to_json(value: Any, indent: int | None = None) -> str:
 def library_versions() -> dict[str, str]:
     versions = {name: importlib.metadata.version(name) for name in ("transformers", "datasets")}
     return versions | {"torch": torch.__version__}
-
-
-def model_folder(name: Any) -> Any:
-    """A run folder stands for its trained model."""
-    return Path(name, "model") if Path(name, "samples.jsonl").exists() else name
-
-
-def saved_update(folder: Path) -> int | None:
-    """Return the update at which a run's model/ was saved, or None if that cannot be told."""
-    note = folder / "model" / "update.txt"
-    if note.exists():
-        return int(note.read_text())
-    # Without that note, the model is known to be the last update's only if the run reached its end.
-    done = (folder / "metrics.jsonl").read_text().count("\n")
-    finished = (folder / "model").exists() and done >= planned_updates(folder)
-    return done if finished else None
-
-
-def planned_updates(folder: Path) -> int:
-    return json.loads((folder / "config.json").read_text())["num_updates"]
-
-
-def saved_when(folder: Path) -> str:
-    """Say in words which update a run's model/ is from. A run that was extended may not have replaced it yet."""
-    with suppress(OSError):  # Some of the folder's files may not have been kept.
-        update = saved_update(folder)
-        when = "an earlier update" if update is None else f"update {update}"
-        if update == planned_updates(folder):
-            return when
-        return f"{when}. The run has not reached update {planned_updates(folder)}; --resume true would finish it"
-    return "an unknown update"

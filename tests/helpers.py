@@ -7,6 +7,9 @@ from pathlib import Path
 
 import torch
 
+from rlhf_support import data as reader
+from rlhf_support.protocols import DataSettings
+
 ROOT = Path(__file__).parent.parent
 DEVICE = os.environ.get("DEVICE", "cpu")  # for the recordings and test_device.py; benchmarks/on_device.py sets it
 EOS, FULL_STOP = 0, 5
@@ -21,11 +24,11 @@ def toy_reward(completion_ids, **kwargs):
 def small(script, model, **overrides):
     """Settings for a run of a fraction of a second."""
     settings = dict(model=str(model), num_updates=2, batch_size=8, response_length=8, learning_rate=1e-3, device="cpu")
-    settings |= (
-        dict(normalize_samples=8, num_epochs=2, num_mini_batches=1)
-        if script.__name__ == "ppo"
-        else dict(num_generations=4)
-    )
+    settings |= dict(chat_template=False, micro_batch_size=16)
+    if script.__name__ == "ppo":  # Most tests are of the blog's details. test_defaults.py has what a user's task gets.
+        settings |= dict(
+            preset="openai2019", max_prompt_length=16, normalize_samples=8, num_epochs=2, num_mini_batches=1
+        )
     return script.Config(**settings | overrides)
 
 
@@ -55,6 +58,13 @@ def given(script, run, prompts, responses):
     rollout = script.sample(run, examples, 0)
     run.cfg.replay = before
     return rollout
+
+
+def read_pairs(tokenizer, rows, **settings):
+    skipped = reader.Skipped()
+    found, notes = reader.read_comparisons(DataSettings(**settings), tokenizer, rows, 512, skipped)
+    skipped.report(found)
+    return found, notes
 
 
 def weights(model):

@@ -9,29 +9,17 @@ import pytest
 import torch
 import transformers as hf
 from conftest import TEMPLATE
-from helpers import EOS, PROMPTS, draw_rollout, given, small, start, toy_reward, weights
+from helpers import EOS, PROMPTS, draw_rollout, given, read_pairs, small, start, toy_reward, weights
 
 import grpo
 import ppo
 import rewards
-from rlhf_support.data.formats import read_rows
 from rlhf_support.data.prompt_ids import read_prompts
-from rlhf_support.data.response_ids import read_comparisons
 from rlhf_support.data.templates import write_chat
+from rlhf_support.protocols import DataSettings
 
 CHATS = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
 W7 = [{"role": "user", "content": "w7"}]
-
-
-@pytest.mark.parametrize("data, flag", [(CHATS, False), (PROMPTS, True)])
-def test_ppos_response_ends_with_its_turn(tiny, data, flag, capsys):
-    cfg = replace(small(ppo, tiny("llama"), chat_template=flag), batch_size=32)
-    run = ppo.setup(cfg, [toy_reward], data)
-    assert "ends with its turn" in capsys.readouterr().out
-    rollout = given(ppo, run, [[7]], [[9, EOS, 3, 9, 5, 9]])
-    assert rollout.mask.sum() == 2 and given(ppo, run, [[7]], [[9, 9, 9, 5, 9, EOS]]).lengths == 6
-    rollout = draw_rollout(ppo, run)
-    assert rollout.stopped.any() and torch.equal(rollout.sampled, rollout.lengths)
 
 
 def test_a_chosen_stop_token_is_kept(tiny):
@@ -40,15 +28,8 @@ def test_a_chosen_stop_token_is_kept(tiny):
     assert start(ppo, tiny("llama"), dataset=PROMPTS).stop_ids.tolist() == [5]
 
 
-def test_a_chat_run_records_its_stop_and_resumes(tiny, tmp_path):
-    cfg = small(ppo, tiny("llama"), output_dir=str(tmp_path))
-    ppo.train(cfg, [toy_reward], CHATS)
-    assert json.loads((tmp_path / "config.json").read_text())["stop_token"] == "eos"
-    assert ppo.train(replace(cfg, resume=True, num_updates=3), [toy_reward], CHATS).updates_done == 3
-
-
-def test_the_message_gives_the_length_that_is_needed(script, tiny):
-    with pytest.raises(script.InputError, match="--max_prompt_length is 4, and the longest needs 9"):
+def test_a_chat_is_never_cut(script, tiny):
+    with pytest.raises(script.InputError, match="Skipped 25 .*cannot be cut to --max_prompt_length 4"):
         start(script, tiny("llama"), dataset=CHATS, max_prompt_length=4)
 
 
@@ -79,7 +60,9 @@ def test_a_template_that_writes_the_date_resumes_the_next_day(script, templated,
     folder = templated("w{{ strftime_now('%d') }} " + TEMPLATE)
 
     def train(day, name, **settings):
-        monkeypatch.setattr("rlhf_support.settings.date", type("date", (date,), {"today": lambda: date(2030, 1, day)}))
+        monkeypatch.setattr(
+            "rlhf_support.runs.setting_up.date", type("date", (date,), {"today": lambda: date(2030, 1, day)})
+        )
         cfg = small(script, folder, output_dir=str(tmp_path / name), anneal_lr=False, **settings)
         return script.train(replace(cfg), [toy_reward], CHATS)
 
@@ -178,22 +161,21 @@ def test_a_row_gives_the_same_prompt_from_any_source(source, templated, tmp_path
     prints_json = "{{ tools | tojson }}" + TURNS.replace(
         "CONTENT", "{{ m.content }} {{ m.get('tool_calls') | tojson }}"
     )
-    tokenizer, cfg = hf.AutoTokenizer.from_pretrained(templated(prints_json)), grpo.Config()
-    texts = [[write_chat(cfg, tokenizer, *row) for row in read_prompts(cfg, each, {})] for each in (rows, data)]
+    tokenizer, cfg = hf.AutoTokenizer.from_pretrained(templated(prints_json)), DataSettings()
+    texts = [
+        [write_chat(cfg, tokenizer, row.prompt, row.columns) for row in read_prompts(cfg, each, {})]
+        for each in (rows, data)
+    ]
     assert texts[0] == texts[1] and '"loud": false' in texts[1][-1]
-    comparisons = [read_comparisons(rewards.Config(), tokenizer, each) for each in (rows, data)]
+    comparisons = [read_pairs(tokenizer, each) for each in (rows, data)]
     assert comparisons[0] == comparisons[1]
 
 
-def test_an_older_run_keeps_the_keys_that_arrow_added():
-    table = datasets.Dataset.from_list([tool_row("w20", {"city": "a"}), tool_row("w21", {"loud": True})])
-    assert [row for _, row in read_rows(grpo.Config(keep_null_keys=True), table, [])] == table.to_list()
-
-
 def test_the_user_is_told_of_columns_that_nothing_reads(script, tiny, capsys):
-    row = {"prompt": "w7", "system": "w8", "tools": [A_CALL], "answer": "1", "level": 2}
+    row = {"prompt": "w7", "topic": "w8", "tools": [A_CALL], "answer": "1", "level": 2}
     start(script, tiny(), [lambda solution, level, **others: level], [row], solution_column="answer")
-    assert "The columns ['system', 'tools'] are not used" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "The columns ['topic'] are not used" in said and "`tools` is not used" in said
 
 
 TOOLS = [{"type": "function", "function": {"name": "w20"}}]
@@ -208,7 +190,7 @@ WITH_TOOLS = TEMPLATE.replace("<bos> ", "<bos> {% for t in tools or [] %}{{ t.fu
 
 
 def comparison_ids(folder, row, **settings):
-    (row,), _ = read_comparisons(rewards.Config(**settings), hf.AutoTokenizer.from_pretrained(folder), [row])
+    (row,), _ = read_pairs(hf.AutoTokenizer.from_pretrained(folder), [row], **settings)
     return row.prompt, row.responses[0]
 
 

@@ -2,12 +2,11 @@
 
 import pytest
 import transformers as hf
-from helpers import EOS
+from helpers import EOS, read_pairs
 from test_chats import CALL, W7, comparison_ids
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import rewards
-from rlhf_support.data.response_ids import read_comparisons
 
 PAIR = {"prompt": "w6", "chosen": "w7 w8", "rejected": "w7 w9"}
 
@@ -17,17 +16,16 @@ def answer(**more):
 
 
 def comparisons(tokenizer, *rows, **settings):
-    return read_comparisons(rewards.Config(**settings), tokenizer, rows)[0]
+    return read_pairs(tokenizer, rows, **settings)[0]
 
 
 @pytest.mark.parametrize(
     "row, named",
     [
-        (PAIR | {"system": "w10"}, "`system`"),
         (PAIR | {"tools": [{"name": "w10"}]}, "`tools`"),
         (PAIR | {"chosen": answer(thinking="w8"), "rejected": answer(thinking="w9")}, "`thinking`"),
         (PAIR | {"chosen": answer(), "rejected": answer(reasoning_content="w9")}, "`reasoning_content`"),
-        ({"chosen": "w7 w8", "rejected": "w7 w9"}, "other rows have a 'prompt'"),
+        ({"chosen": "w7 w8", "rejected": "w7 w9"}, "other rows have one"),
     ],
 )
 def test_a_part_that_would_be_lost_is_refused(tiny, row, named):
@@ -36,8 +34,8 @@ def test_a_part_that_would_be_lost_is_refused(tiny, row, named):
 
 
 def test_the_user_is_told_of_unused_columns(tiny, capsys):
-    comparisons(hf.AutoTokenizer.from_pretrained(tiny()), PAIR | {"input": "w10", "system": None})
-    assert "The columns ['input', 'system'] are not used" in capsys.readouterr().out
+    comparisons(hf.AutoTokenizer.from_pretrained(tiny()), PAIR | {"source": "w10", "score": None})
+    assert "The columns ['source', 'score'] are not used" in capsys.readouterr().out
 
 
 def like_llama():
@@ -70,7 +68,7 @@ def test_a_preferred_tool_call_is_refused_by_name(tiny):
 @pytest.mark.parametrize(
     "columns, settings",
     [
-        ({"instruction": "w6", "input": ""}, {}),
+        ({"query": "w6"}, {}),
         ({"task": "w6 w7"}, {}),
         ({"prompt": ""}, {}),
         ({"ask": "w6"}, {"prompt_column": "aks"}),
@@ -78,6 +76,6 @@ def test_a_preferred_tool_call_is_refused_by_name(tiny):
 )
 def test_a_shared_first_word_is_no_prompt(tiny, columns, settings):
     row = columns | {"chosen": "w7 w8", "rejected": "w7 w9"}
-    with pytest.raises(rewards.InputError, match=f"The columns are .'{next(iter(columns))}'.*--prompt_column"):
+    with pytest.raises(rewards.InputError, match="no prompt in .*--prompt_column"):
         comparison_ids(tiny(), row, **settings)
     assert comparison_ids(tiny(), row, prompt_column="") == ([7], [8, EOS])

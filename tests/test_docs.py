@@ -17,7 +17,7 @@ import grpo
 import ppo
 import rewards
 from rlhf_support.models.processes import step_if_finite
-from rlhf_support.settings import check_values
+from rlhf_support.settings import check_config, check_values
 
 SCRIPTS = {script.__name__: script for script in (ppo, grpo, rewards)}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -120,7 +120,7 @@ def test_commands_have_valid_flags(name, line):
     cfg = SCRIPTS[name].parse_args(words)
     assert {word[2:] for word in words if word.startswith("--")} <= set(vars(cfg))
     cfg.report_to, cfg.tracker_kwargs = (), {}  # The trackers may not be installed.
-    check_values(cfg, "batch_size") if name == "rewards" else SCRIPTS[name].check_config(cfg)
+    check_values(cfg, "batch_size") if name == "rewards" else check_config(cfg)
 
 
 def test_flags_in_prose_exist():

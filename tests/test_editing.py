@@ -52,7 +52,7 @@ def test_removing_a_detail_by_hand_says_how_to_go_on(script, edited, tiny, monke
     )
     with pytest.raises(ppo.InputError, match="the edit may be the cause.*remove the call to `check_sampler`"):
         start(module, tiny(), dataset=["w7 w8 w9"], max_prompt_length=16)
-    monkeypatch.setattr(module, "check_sampler", lambda *_: None)
+    monkeypatch.setattr(module.runs, "check_sampler", lambda *_: None)
     assert len(draw_rollout(module, start(module, tiny(), max_prompt_length=16))) == 8
 
 
@@ -60,13 +60,6 @@ def test_an_edit_to_which_tokens_are_trained_passes_the_check(script, edited, ti
     returned = "    rollout = add_masks(run, map_rows(run, partial(generate, run), rollout, cfg.sample_batch_size))\n"
     module = edited(script, returned, returned + "    rollout.mask[:, 0] = False\n")
     assert not draw_rollout(module, start(module, tiny())).mask[:, 0].any()
-
-
-@pytest.mark.parametrize("level, warned", [(-9, True), (0, False)])
-def test_a_penalty_that_has_become_a_bonus_gets_a_warning(level, warned, tiny, capsys):
-    run = start(ppo, tiny(), [lambda turn: [level] * len(turn)], normalize_scores=False, batch_size=32)
-    ppo.score(run, draw_rollout(ppo, run))
-    assert ("never stop score far above" in capsys.readouterr().out) == warned
 
 
 @pytest.mark.parametrize("large", [30, 30_000], ids=["a large vocabulary", "a small one"])
@@ -87,16 +80,6 @@ def test_looking_at_a_gradient_gives_it_and_leaves_the_step_alone(script, kind, 
     torch.testing.assert_close(torch.cat([grad.to_dense().flatten() for grad in seen]), expected)
 
 
-@pytest.mark.parametrize("given", [{"generate_past_stop": True}, {"stop_after": 2}, {}])
-def test_chats_change_only_the_settings_that_were_not_given(given, tiny, tmp_path):
-    cfg = small(ppo, tiny("llama"), output_dir=str(tmp_path), **given)
-    first = ppo.train(replace(cfg, seed=2), [toy_reward], CHATS)
-    resumed = ppo.train(ppo.Config(output_dir=str(tmp_path), resume=True, num_updates=3), [toy_reward], CHATS)
-    expected = {"stop_token": "eos", "generate_past_stop": False, "stop_after": 0} | given
-    for run in first, resumed:
-        assert {name: getattr(run.cfg, name) for name in expected} == expected
-
-
 @pytest.mark.parametrize("script, preset", [(ppo, "trl"), (grpo, "dapo"), (rewards, "tldr2024")])
 def test_a_preset_that_would_not_act_is_refused(script, preset):
     with pytest.raises(script.InputError, match=f"Make a new Config.preset='{preset}'"):
@@ -105,7 +88,7 @@ def test_a_preset_that_would_not_act_is_refused(script, preset):
     cfg.preset = preset
     with pytest.raises(script.InputError, match="would not act"):
         script.setup(cfg)
-    assert replace(script.Config(preset), seed=2).preset == preset
+    assert replace(script.Config(preset=preset), seed=2).preset == preset
 
 
 def with_a_new_token(folder):

@@ -18,8 +18,8 @@ import ppo
 import rewards
 from rlhf_support.rollouts import longest
 from rlhf_support.runs.metrics import response_metrics
+from rlhf_support.runs.sampler_check import stock_logits
 from rlhf_support.runs.samples import sample_rows
-from rlhf_support.runs.setting_up import stock_logits
 from rlhf_support.safe_writing import to_json
 
 # The tiny models then stop at one token in six.

@@ -14,8 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ppo
-import rewards
+from rlhf_support.data import formats
 from rlhf_support.data.formats import TEXT_FORMATS, read_rows
+from rlhf_support.protocols import DataSettings
 
 ROWS = [{"prompt": 'Café, "two"; please', "solution": "007"}, {"prompt": "One\ntwo", "solution": "NA"}]
 CSV = 'prompt,solution\n"Café, ""two""; please",007\n"One\ntwo",NA\n'
@@ -23,7 +24,7 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def read(source, **settings):
-    return [row for _, row in read_rows(ppo.Config(**settings), source, ["prompt"])]
+    return [row for _, row in read_rows(DataSettings(**settings), source, ["prompt"])]
 
 
 def read_back(path, content):
@@ -31,7 +32,7 @@ def read_back(path, content):
     return read(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(tmp_path, encoding, newline):
     for name, text, rows in (
@@ -77,9 +78,37 @@ def test_short_utf8_is_not_taken_for_another_encoding(tmp_path):
         assert read_back(tmp_path / "a.txt", text) == [text]
 
 
-def test_windows_1252_is_announced(tmp_path, capsys):
+def test_windows_1252_is_read(tmp_path):
     assert read_back(tmp_path / "a.txt", "£5 and €6".encode("cp1252")) == ["£5 and €6"]
-    assert "read as Windows-1252" in capsys.readouterr().out
+
+
+def test_a_declaration_in_the_text_is_not_obeyed(tmp_path):
+    lines = ["What does encoding='cp1252' do?", *["plain"] * 2000, "café"]
+    assert read_back(tmp_path / "a.txt", "\n".join(lines)) == lines
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_needs_its_byte_order_mark(tmp_path, encoding):
+    assert read_back(tmp_path / "a.csv", ("\ufeff" + CSV).encode(encoding)) == ROWS
+    with pytest.raises(ppo.InputError, match="byte-order mark. Save it again"):
+        read_back(tmp_path / "a.csv", CSV.encode(encoding))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json"])
+def test_a_row_past_the_limit_is_refused_by_its_line(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(formats, "LONGEST_ROW", 100)
+    with pytest.raises(ppo.InputError, match=f"{name}, line 2: the row has more than"):
+        read_back(tmp_path / name, '"prompt"\n"' + "x" * 101 + '"\n')
+    assert len(read_back(tmp_path / "list.json", json.dumps(ROWS * 9))) == 18
+
+
+def test_a_name_is_no_pattern(tmp_path):
+    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "a1.parquet")
+    datasets.Dataset.from_list(ROWS[:1]).to_parquet(tmp_path / "b.parquet")
+    assert read((tmp_path / "b.parquet").rename(tmp_path / "a[1].parquet")) == ROWS[:1]
+    (tmp_path / "c[1]").mkdir()
+    (tmp_path / "c[1]/train.csv").write_text(CSV, "utf-8")
+    assert read(tmp_path / "c[1]") == ROWS
 
 
 def test_a_row_that_names_the_column_is_no_header(tmp_path):
@@ -166,11 +195,17 @@ def test_parquet_folders_and_datasets(tmp_path):
 def test_a_folder_of_json_lines_gives_the_rows_of_its_file(tmp_path):
     rows = [{"prompt": "w7", "code": "007", "day": "2020-01-02"}, {"prompt": "w8", "code": 7, "day": "2020-01-03"}]
     (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    for script in ppo, rewards:
-        assert [row for _, row in read_rows(script.Config(), str(tmp_path), ["prompt"])] == rows
+    assert read(str(tmp_path)) == rows
 
 
-def test_a_slice_of_a_folders_split(tmp_path):
-    (tmp_path / "train.jsonl").write_text('{"prompt": "w7"}\n{"prompt": "w8"}\n')
-    rows = read_rows(ppo.Config(dataset_split="train[:1]"), str(tmp_path), ["prompt"])
-    assert [row for _, row in rows] == [{"prompt": "w7"}]
+@pytest.mark.parametrize("name", ["train.jsonl", "train.csv", "saved"])
+def test_a_slice_of_a_folders_split_has_the_rows_of_the_whole(tmp_path, name):
+    rows = [{"prompt": f"w{n}", "version": "1.10", "day": "2020-01-02"} for n in range(4)]
+    if name == "saved":
+        datasets.DatasetDict(train=datasets.Dataset.from_list(rows)).save_to_disk(tmp_path)
+    elif name == "train.csv":
+        pandas.DataFrame(rows).to_csv(tmp_path / name, index=False)
+    else:
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert read(tmp_path, dataset_split="train[:2]") == rows[:2]
+    assert read(tmp_path, dataset_split="train[75%:]+train[:1]") == [rows[3], rows[0]]

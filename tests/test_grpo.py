@@ -54,7 +54,7 @@ def test_the_length_ramp(tiny):
     run = start(grpo, tiny(), [lambda completions: [0] * 4], kl_coef=0, overlong_buffer=4)
     rollout = prepare(grpo, run, given(grpo, run, [[7]] * 4, [[9] * n + [EOS] for n in (0, 3, 5, 7)]))
     assert rollout.rewards.tolist() == [0, 0, -0.5, -1]
-    assert grpo.Config(preset="dapo", response_length=100).overlong_buffer == 20
+    assert start(grpo, tiny(), preset="dapo", response_length=50).cfg.overlong_buffer == 10
 
 
 def test_one_step_gives_a_zero_loss_but_a_gradient(tiny):

@@ -175,4 +175,4 @@ def test_any_key_of_a_preset_acts(script, monkeypatch):
     assert (cfg.temperature, cfg.num_epochs, cfg.kl_coef) == (0.3, 1, script.Config().kl_coef)
     script.PRESETS["mine"]["temprature"] = 1
     with pytest.raises(script.InputError, match="temprature"):
-        script.Config("mine")
+        script.Config(preset="mine")

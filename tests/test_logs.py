@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from helpers import (
+from helpers import start, (
     read_jsonl,
     train_or_resume,
 )
@@ -16,7 +16,7 @@ import grpo
 
 def test_the_folders_layout(script, tiny, tmp_path):
     train(script, tiny(), tmp_path)
-    names = "checkpoint.safetensors config.json eval.jsonl metrics.jsonl model samples.jsonl script.py"
+    names = "checkpoint.safetensors config.json eval.jsonl functions held_out.jsonl metrics.jsonl model samples.jsonl script.py"
     assert sorted(os.listdir(tmp_path)) == names.split()
     config = json.loads((tmp_path / "config.json").read_text())
     assert (config["format_version"], config["num_updates"], config["versions"]["torch"]) == (1, 4, torch.__version__)
@@ -36,8 +36,10 @@ def test_no_updates_only_evaluates(script, tiny, tmp_path, capsys):
     assert "rewards/toy_reward/mean" in capsys.readouterr().out.rpartition("Run folder")[2]
 
 
-def test_a_warning_when_no_response_stops(script, tiny, tmp_path, capsys):
-    train(script, tiny(), tmp_path, response_length=1, temperature=0.01, stop_token_id=31)
+def test_a_warning_when_no_response_stops_and_that_has_a_cost(script, tiny, capsys):
+    cost = {"missing_stop": "replace"} if script.__name__ == "ppo" else {"mask_truncated": True}
+    run = start(script, tiny(), response_length=1, temperature=0.01, stop_token_id=31, **cost)
+    script.one_update(run, 1)
     assert "No response in a rollout stopped" in capsys.readouterr().out
 
 

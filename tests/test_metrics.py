@@ -94,7 +94,7 @@ def watch(script, cfg):
         for spy in sample, optimize, accumulate_gradients:
             patch.setattr(script, spy.__name__, spy)
         patch.setattr(script, "time", SimpleNamespace(**vars(real.time) | {"perf_counter": lambda: clock[0]}))
-        script.train(cfg, [graded, binary], PROMPTS)
+        seen.cfg = script.train(cfg, [graded, binary], PROMPTS).cfg
     return seen
 
 
@@ -109,7 +109,7 @@ def watched(tiny, tmp_path_factory):
         settings = COMMON | settings | dict(reference_model=tiny("neox") if preset == "rloo" else None)
         cfg = small(script, tiny(eos_token_id=STOPS), preset=preset, output_dir=str(folder), **settings)
         case = watch(script, cfg)
-        case.cfg, case.is_ppo = cfg, script is ppo
+        case.is_ppo = script is ppo
         case.reference = hf.AutoModelForCausalLM.from_pretrained(cfg.reference_model or cfg.model)
         case.logs = {name: read_jsonl(folder / f"{name}.jsonl") for name in ("metrics", "eval", "samples")}
         case.expected = {"metrics": expected_metrics(case), "eval": expected_evaluations(case)}
@@ -452,7 +452,7 @@ CHOICES = [
     for i, prompt in enumerate(PROMPTS)
     for j in range(3)
 ]
-CHOICES += [{"prompt": prompt, "responses": ["w9", "w9"], "best": 0} for prompt in PROMPTS]  # whose scores tie
+CHOICES += [{"prompt": prompt, "responses": ["w9", "w9", "w8"], "best": 0} for prompt in PROMPTS]  # a tie
 SCHEDULES = {
     "linear": lambda optimizer, steps: torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps),
     "cosine": lambda optimizer, steps: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps),

@@ -51,7 +51,10 @@ def test_the_functions_that_the_scripts_repeat_are_alike(other, names):
 
 def test_an_installed_wheel_serves_a_copy_of_a_script_in_any_folder(tiny, tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "tests", "notebooks", "docs", "runs", "build"))
+    for name in "rlhf_support", "tools":
+        shutil.copytree(ROOT / name, source / name)
+    for name in "pyproject.toml", "README.md", "LICENSE", *FULL_SCRIPTS:
+        shutil.copy(ROOT / name, source)
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site"]
     subprocess.run([*pip, source], check=True, capture_output=True)
     installed = {path.name for path in (tmp_path / "site").iterdir()}

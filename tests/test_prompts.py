@@ -41,7 +41,8 @@ def test_G2_a_long_prompt_keeps_its_start_and_its_special_tokens(script, tiny, k
     run = start(script, tiny(kind), dataset=["w7 w8 w9 w10 w11 w12", "", " "], max_prompt_length=4)
     assert [example.prompt_ids for example in run.train_set] == [ids]
     assert run.train_set[0].prompt == run.tokenizer.decode(ids, skip_special_tokens=True)
-    assert "1 prompts were cut, and 2 skipped" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "1 prompts were cut" in said and "Skipped 1 (dataset row 2)" in said and "Skipped 1 (dataset row 3)" in said
 
 
 def test_chats_have_one_bos_and_are_never_cut(script, tiny, capsys):
@@ -64,9 +65,9 @@ def test_no_copy_of_a_held_out_prompt_is_trained_on(script, tiny):
     assert not {example.prompt for example in run.train_set} & {example.prompt for example in run.eval_set}
 
 
-def test_finished_answers_are_counted(script, tiny, capsys):
+def test_prefills_are_counted(script, tiny, capsys):
     start(script, tiny("llama"), dataset=[W7, *([*chat, {"role": "assistant", "content": "w8"}] for chat in CHATS[:2])])
-    assert "2 chats end in the assistant's words" in capsys.readouterr().out
+    assert "2 chats end in a prefill" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_finished_answers_are_counted(script, tiny, capsys):
 def test_text_that_holds_its_template_has_one_bos_and_stops(script, templated, prompt, settings):
     folder = templated(TEMPLATE.replace("<eos>", "w31"), special=["w31"])
     settings = {name: x.replace("<eos>", "w31") if isinstance(x, str) else x for name, x in settings.items()}
-    run = start(script, folder, dataset=[prompt.replace("<eos>", "w31")], **settings)
+    run = start(script, folder, dataset=[prompt.replace("<eos>", "w31")], stop_token="eos", **settings)
     assert run.train_set[0].prompt_ids == [1, 3, 7, 31, 4] and run.stop_ids.tolist() == [EOS, 31]
 
 
@@ -101,5 +102,7 @@ def test_only_a_little_of_a_huge_prompt_is_encoded(tiny, monkeypatch):
     monkeypatch.setattr(hf.PreTrainedTokenizerFast, "_encode_plus", spy)
     run = start(grpo, tiny("llama"), dataset=[huge, [{"role": "user", "content": huge}]], max_prompt_length=4)
     assert [example.prompt_ids for example in run.train_set] == [[1, 7, 8, 7]]
-    prompt, chosen = comparison_ids(tiny("llama"), {"prompt": huge, "chosen": huge, "rejected": "w9"})
+    prompt, chosen = comparison_ids(
+        tiny("llama"), {"prompt": huge, "chosen": huge, "rejected": "w9"}, chat_template=False
+    )
     assert prompt[-2:] == [7, 8] and chosen[-3:] == [7, 8, EOS] and 10**5 < max(lengths) < 2 * 10**5

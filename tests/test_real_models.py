@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from helpers import draw_rollout, given, learn, prepare, start, weights
+from helpers import draw_rollout, given, learn, prepare, read_pairs, start, weights
 
 import grpo
 import ppo
 import rewards
-from rlhf_support.data.response_ids import encode_comparison
 from rlhf_support.models.forward_passes import predict
 from rlhf_support.models.loading import load
 
@@ -59,5 +58,8 @@ def test_the_default_grpo_task():
 def test_Nplus3_a_response_gets_its_leading_space_and_eos():
     tokenizer = load(rewards.transformers.AutoTokenizer, "distilbert/distilgpt2")
     for space, expected in (True, "It was good<|endoftext|>"), (False, "It wasgood<|endoftext|>"):
-        prompt, responses = encode_comparison(rewards.Config(leading_space=space), tokenizer, "", "It was", ["good"])
+        (row,), _ = read_pairs(
+            tokenizer, [{"prompt": "It was", "chosen": "good", "rejected": "bad"}], leading_space=space
+        )
+        prompt, responses = row.prompt, row.responses
         assert tokenizer.decode(prompt + responses[0]) == expected

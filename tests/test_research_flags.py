@@ -21,7 +21,7 @@ from helpers import (
 
 import ppo
 from rlhf_support.runs.metrics import pass_at_k, sampler_metrics
-from rlhf_support.runs.setting_up import stock_logits
+from rlhf_support.runs.sampler_check import stock_logits
 
 
 def without_kl(script):

@@ -103,7 +103,8 @@ def test_a_reward_model_gets_the_ids_that_training_would_have_made(templated, le
     policy = templated(TEMPLATE.replace("<eos>", "w31"), special=["w31"])
     base = templated("{% for m in messages %}w20 {{ m.content }} {% endfor %}w21", "gpt2")
     pair = {"prompt": learned, "chosen": "w9 w10", "rejected": "w8"}
-    trainer = rewards.setup(rewards.Config(model=base, append_eos=append_eos, preset="tldr2024"), [pair])
+    cfg = rewards.Config(model=base, append_eos=append_eos, preset="tldr2024", chat_template=False)
+    trainer = rewards.setup(cfg, [pair])
     run = start(grpo, policy, [(trainer.model, trainer.tokenizer)], [asked], chat_template=flag)
     stop = 31 if has_chats(run) else EOS
     rollout = given(grpo, run, [[7]], [[9, 10, stop]]).with_columns(examples=run.train_set)

@@ -8,11 +8,10 @@ import shlex
 import pytest
 import torch
 import transformers as hf
-from helpers import EOS, PROMPTS, distance, given, read_jsonl, start, weights
+from helpers import EOS, PROMPTS, distance, given, read_jsonl, read_pairs, start, weights
 
 import ppo
 import rewards
-from rlhf_support.data.response_ids import read_comparisons, split_off_prompt
 from rlhf_support.safe_writing import lock
 from rlhf_support.scoring.reward_models import reward_model_scores
 
@@ -97,7 +96,7 @@ def test_the_saved_model_gives_the_same_scores_everywhere(script, tiny, tmp_path
     ],
 )
 def test_row_formats(tiny, row, prompt, responses, best):
-    rows, _ = read_comparisons(rewards.Config(), hf.AutoTokenizer.from_pretrained(tiny("llama")), [row])
+    rows, _ = read_pairs(hf.AutoTokenizer.from_pretrained(tiny("llama")), [row], chat_template=False)
     assert rows == [rewards.Comparison(prompt or [1, 3, 7, EOS, 4], responses or [[8, EOS], [9, EOS]], best)]
 
 
@@ -106,9 +105,9 @@ def test_row_formats(tiny, row, prompt, responses, best):
     [
         ({"prompt": "w7", "chosen": "w8"}, "found.*rejected"),
         ({"prompt": "w7", "responses": ["w8", "w9"], "best": 2}, "count from 0"),
-        ({"prompt": "w7", "chosen": "w8", "rejected": None}, "must be text"),
+        ({"prompt": "w7", "chosen": "w8", "rejected": None}, "a response is missing"),
         ({"prompt": "w7", "chosen": math.nan, "rejected": "w8"}, "a response is missing"),
-        ({"chosen": "w8", "rejected": "w9"}, "the prompt is None"),
+        ({"chosen": "w8", "rejected": "w9"}, "the prompt is ''"),
         ({"query": [700], "sample0": [8], "sample1": [9], "best": 0}, "need GPT-2"),
     ],
 )
@@ -145,19 +144,18 @@ def test_without_data_the_classifier_chooses_and_the_labels_say_so(tiny, tmp_pat
 
 def test_whole_transcripts_share_their_beginning(tiny, capsys):
     asked = "\n\nHuman: w7\n\nAssistant: w8\n\nHuman: w9\n\nAssistant:"
-    assert split_off_prompt(None, [asked + " w10 w11", asked + " w10 w12"]) == (asked, [" w10 w11", " w10 w12"])
     data = [
         {"chosen": asked + " w10 w11", "rejected": asked + " w10 w12"},
         {"chosen": asked + " w10", "rejected": asked.replace("w8", "w20") + " w11"},
         {"chosen": [USER, REPLY("w8"), USER, REPLY("w9")], "rejected": [USER, REPLY("w9"), USER, REPLY("w9")]},
         {"chosen": "w7 w8 w10", "rejected": "w7 w8 w11"},
     ]
-    rows, _ = read_comparisons(rewards.Config(), hf.AutoTokenizer.from_pretrained(tiny()), data)
+    rows, _ = read_pairs(hf.AutoTokenizer.from_pretrained(tiny()), data)
     assert rows == [
         rewards.Comparison([2, 7, 2, 8, 2, 9, 2], [[10, 11, EOS], [10, 12, EOS]], 0),
         rewards.Comparison([7, 8], [[10, EOS], [11, EOS]], 0),
     ]
-    assert "2 comparisons were skipped" in capsys.readouterr().out
+    assert "Skipped 2 (dataset row 2, 3)" in capsys.readouterr().out
 
 
 def test_it_saves_inside_its_folder_and_its_hint_fits(tiny, tmp_path, capsys):

@@ -1,6 +1,5 @@
 """What a run leaves and prints, and how it resumes."""
 
-import json
 import math
 import os
 import shutil
@@ -60,7 +59,7 @@ def test_a_run_is_never_overwritten_or_changed(script, tiny, tmp_path):
     before = contents(tmp_path)
     for settings, message in [
         ({}, "not empty"),
-        ({"resume": True, "seed": 2, "temperature": 0.5}, "--temperature was .*--seed was 1"),
+        ({"resume": True, "seed": 2, "temperature": 0.5}, "--seed was 1, --temperature was"),
         ({"resume": True, "data": PROMPTS[1:]}, "other prompts or rewards"),
     ]:
         with pytest.raises(script.InputError, match=message):
@@ -82,7 +81,7 @@ def test_a_finished_run_is_extended_bit_for_bit(script, tiny, tmp_path, monkeypa
 def test_an_extended_run_says_what_becomes_of_an_annealed_rate(script, tiny, tmp_path, capsys):
     train(script, tiny(), tmp_path, anneal_lr=True)
     train(script, tiny(), tmp_path, anneal_lr=True, resume=True, num_updates=8)
-    assert "anneals over 8 updates, so it goes back up to 0.0005" in capsys.readouterr().out
+    assert "anneals over 8 updates now, and goes up to 0.0005" in capsys.readouterr().out
     rates = [row["optim/learning_rate"] for row in read_jsonl(tmp_path / "metrics.jsonl")]
     assert rates[3:5] == pytest.approx([0.00025, 0.0005])
 
@@ -158,14 +157,5 @@ def test_the_folder_keeps_each_version_of_the_script(tiny, tmp_path, monkeypatch
         capsys.readouterr()
         train_or_resume(grpo, tiny(), tmp_path / "run", num_updates=num_updates)
         assert ("this script differs" in capsys.readouterr().out) == is_news
-    versions = {bundle(text.decode()) for text in (original, original + b"# an edit\n")}
+    versions = {bundle(path) for path in (ROOT / "grpo.py", tmp_path / "grpo.py")}
     assert {path.read_text("utf-8") for path in tmp_path.glob("run/*.py")} == versions and len(versions) == 2
-
-
-def test_an_older_run_keeps_the_prompts_that_it_had(tiny, tmp_path):
-    data = [f"<bos> {prompt}" for prompt in PROMPTS]
-    train_or_resume(grpo, tiny("llama"), tmp_path, data=data, num_updates=1, legacy_prompts=True)
-    config = json.loads((tmp_path / "config.json").read_text())
-    del config["legacy_prompts"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert train_or_resume(grpo, tiny("llama"), tmp_path, data=data).train_set[0].prompt_ids[:2] == [1, 1]

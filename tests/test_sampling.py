@@ -66,7 +66,7 @@ def test_G2_eos_is_trained_when_it_is_also_the_padding(script, tiny):
     assert rollout.mask.int().tolist() == [[1, 1, 1, 0]]
     assert rollout.prompt_mask.sum() == 3
     output = script.policy_forward(run, run.policy, rollout)
-    (output[0] if script is ppo else output)[0, 2].backward()
+    output[0][0, 2].backward()
     assert run.policy.lm_head.weight.grad[EOS].abs().sum() > 0
 
 

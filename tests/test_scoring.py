@@ -226,12 +226,3 @@ def test_trls_helpers_reach_any_function_with_kwargs(script, tiny, tmp_path):
     train_or_resume(script, tiny(), tmp_path, reward)
     assert [row["mine/step"] for row in read_jsonl(tmp_path / "metrics.jsonl")] == [0, 1]
     assert all(row["extra"]["first"] == row["response_ids"][0] for row in read_jsonl(tmp_path / "samples.jsonl"))
-
-
-def test_one_warning_when_text_after_eos_is_scored(script, tiny, capsys):
-    run = start(script, tiny(), stop_token_id=7, stop_after=0, preset=list(script.PRESETS)[-1])
-    script.score(run, given(script, run, [[8]], [[9, 7, EOS, 9]]))
-    assert "after EOS" not in capsys.readouterr().out
-    for _ in range(2):
-        assert script.score(run, given(script, run, [[8]], [[9, EOS, 9, 7]])).lengths == 4
-    assert capsys.readouterr().out.count("after EOS") == 1

@@ -3,6 +3,7 @@
 import importlib.util
 import shutil
 import sys
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def fails(script, monkeypatch, tmp_path, *words):
         ({"stop_token": "unknown"}, "not one token"),
         ({"stop_token_id": 32}, "from 0 to 31"),
         ({"stop_token": "eos", "stop_token_id": 3}, "not both"),
-        ({"response_length": 64}, "the model has 64. Lower"),
+        ({"response_length": 64}, "room for 0 prompt tokens; lower --response_length"),
         ({"model": "./missing"}, "Cannot load ./missing"),
         ({"dataset": "missing.csv"}, "There is no file missing.csv"),
         ({"dataset": "empty.txt"}, "has no rows"),
@@ -106,12 +107,12 @@ def test_explicit_flags_beat_the_preset_in_any_order_and_spelling():
     expected = ppo.Config.from_preset("trl", kl_coef=0.15, generate_past_stop=True, reward_weights=[-1.0])
     words = "--kl-coef 0.15 --preset trl --generate_past_stop True --reward_weights -1".split()
     assert ppo.parse_args(words) == expected
-    assert (expected.kl_coef, expected.whiten_ddof, expected.stop_after) == (0.15, 1, 0)
-    assert ppo.parse_args([]) == ppo.Config.from_preset("openai2019")
+    assert (expected.kl_coef, expected.whiten_ddof, expected.stop_token) == (0.15, 1, "eos")
+    assert ppo.parse_args([]) == ppo.Config()
 
 
 @pytest.mark.parametrize("script", [ppo, grpo, rewards])
 def test_help_gives_every_default(script, capsys):
     with pytest.raises(SystemExit):
         script.parse_args(["--help"])
-    assert capsys.readouterr().out.count("(default:") == len(vars(script.Config()))
+    assert capsys.readouterr().out.count("(default:") == len(asdict(script.Config()))

@@ -8,7 +8,7 @@ from helpers import PROMPTS, distance, small, toy_reward, weights
 
 import grpo
 import ppo
-from rlhf_support.runs.run_folder import FREE_SETTINGS
+from rlhf_support.settings import FREE_SETTINGS
 
 # Each entry is a change, and the other settings under which it can act.
 PPO = [
@@ -53,7 +53,7 @@ NOT_SWITCHES = """model dataset dataset_config dataset_split prompt_column solut
     max_prompt_length num_updates batch_size response_length reward_funcs reward_weights reward_label learning_rate bf16
     eval_size replay reference_model eval_dataset eval_split chat_template_kwargs chat_template_date reward_messages
     reward_pair environment max_turns stop_text sampler_ratio_cap entropy_coef eval_samples eval_greedy
-    legacy_prompts filled_from legacy_episode_ids keep_null_keys"""  # These have tests of their own.
+   """  # These have tests of their own.
 
 
 def rare(completion_ids):
@@ -78,6 +78,5 @@ def test_the_switch_changes_the_weights(script, change, base, tiny, tmp_path, me
 @pytest.mark.parametrize("script, rows", [(ppo, PPO), (grpo, GRPO)])
 def test_every_switch_is_listed(script, rows):
     listed = {name for change, _ in rows for name in change} | {"generate_past_stop"}  # See test_sampling.py.
-    others = NOT_SWITCHES.split() + FREE_SETTINGS.split()
-    others += ["builtin_prompts", "stop_at_turn_end", "chat_defaults"] if script is ppo else []
+    others = NOT_SWITCHES.split() + FREE_SETTINGS
     assert {spec.name for spec in fields(script.Config)} - listed == set(others)

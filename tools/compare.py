@@ -36,7 +36,7 @@ except ModuleNotFoundError as error:
 Groups = dict[str, list[Run]]
 SCORES = ("score", "objective/score")  # on held-out prompts, and in training
 # These settings decide which prompts are held out, and how they are answered.
-EVALUATION = """dataset dataset_config dataset_split builtin_prompts eval_dataset eval_split eval_size eval_greedy
+EVALUATION = """dataset dataset_config dataset_split eval_dataset eval_split eval_size eval_greedy
     temperature response_length""".split()
 
 

@@ -32,6 +32,7 @@ import ppo
 from rlhf_support.console import require, say
 from rlhf_support.data.prompt_ids import read_prompts
 from rlhf_support.data.templates import special_tokens
+from rlhf_support.protocols import DataSettings
 from rlhf_support.rollouts import Example, as_chat, is_chat, went_as_chat
 
 ATTEMPTS = 3  # A prompt whose two responses are alike is passed over, up to this many times --pairs.
@@ -131,8 +132,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         require(not args.output.exists(), f"{args.output} exists. Give another --output, or delete it.")
         rows = []
         if args.dataset:
-            reading = {name: vars(args)[name] for name in ("dataset_config", "dataset_split", "prompt_column")}
-            rows = read_prompts(ppo.Config(**reading), args.dataset, {})
+            rows = [(entry.prompt, entry.columns) for entry in read_prompts(DataSettings.of(args), args.dataset, {})]
             check_prompts(rows)
 
         source = find_source(args.model)

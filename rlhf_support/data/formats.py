@@ -4,7 +4,6 @@ To add a text format, put its suffix in TEXT_FORMATS and its reader in `read_fil
 ".parquet" through `read_rows` and `read_dataset`.
 """
 
-import copy
 import csv
 import io
 import json
@@ -18,19 +17,22 @@ import charset_normalizer
 import fsspec
 
 from rlhf_support.console import InputError, require, say
+from rlhf_support.protocols import DataSettings
 from rlhf_support.rollouts import is_chat
 
 TEXT_FORMATS = (".txt", ".jsonl", ".json", ".csv", ".tsv")
+LONGEST_ROW = 20_000_000  # characters, or bytes for a line
+TOO_LONG = f"the row has more than {LONGEST_ROW:,} characters. Shorten it, or save a list of rows as .json."
 
 
-def read_rows(cfg: Any, source: Any, wanted: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def read_rows(cfg: DataSettings, source: Any, wanted: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """Yield each row of any source, with a name for its place. A table's header has one of the `wanted` columns."""
     if hasattr(source, "iloc"):  # pandas. Through JSON, arrays become lists and gaps None.
         source = json.loads(source.to_json(orient="records", double_precision=15, default_handler=str))
-        source = [without_added_keys(cfg, row, None) for row in source]
+        source = [without_added_keys(row, None) for row in source]
     if not isinstance(source, (str, Path)):
         require(isinstance(source, Iterable) and not isinstance(source, dict), "dataset must be a list or one table.")
-        yield from ((f"dataset row {number}", row) for number, row in enumerate(table_rows(cfg, source), 1))
+        yield from ((f"dataset row {number}", row) for number, row in enumerate(table_rows(source), 1))
         return
 
     path = Path(source)
@@ -42,22 +44,22 @@ def read_rows(cfg: Any, source: Any, wanted: Sequence[str]) -> Iterator[tuple[st
     if path.is_file() and file_format(path) in TEXT_FORMATS:
         yield from ((f"{path}, line {line}", row) for line, row in read_file(path, wanted))
     else:
-        rows = table_rows(cfg, read_dataset(cfg, source, wanted))
+        rows = table_rows(read_dataset(cfg, source, wanted))
         yield from ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def table_rows(cfg: Any, table: Any) -> Iterable[Any]:
+def table_rows(table: Iterable) -> Iterable:
     if not hasattr(table, "features"):
         return table
-    return (without_added_keys(cfg, row, table.features) for row in table)
+    return (without_added_keys(row, table.features) for row in table)
 
 
-def without_added_keys(cfg: Any, value: Any, feature: Any, is_printed: bool = False) -> Any:
+def without_added_keys(value: object, feature: object, is_printed: bool = False) -> Any:
     """Arrow gives each dict the keys of all the rows, as null. Remove those from tools and calls, which are printed."""
-    if getattr(cfg, "keep_null_keys", False) or not isinstance(value, (list, dict)):
+    if not isinstance(value, (list, dict)):
         return value
     if isinstance(value, list):
-        return [without_added_keys(cfg, item, getattr(feature, "feature", feature), is_printed) for item in value]
+        return [without_added_keys(item, getattr(feature, "feature", feature), is_printed) for item in value]
     if feature is not None and not isinstance(feature, dict):  # It is stored as JSON, and so came back as it was.
         return value
     kept = {}
@@ -65,7 +67,7 @@ def without_added_keys(cfg: Any, value: Any, feature: Any, is_printed: bool = Fa
         inner = (feature or {}).get(key)
         was_given = item is not None or getattr(inner, "dtype", None) == "null"  # No row has a value for it.
         if was_given or not is_printed:
-            kept[key] = without_added_keys(cfg, item, inner, is_printed or key in ("tools", "tool_calls"))
+            kept[key] = without_added_keys(item, inner, is_printed or key in ("tools", "tool_calls"))
     return kept
 
 
@@ -75,31 +77,42 @@ def file_format(path: Path) -> str:
     return Path(name).suffix.lower()
 
 
-def read_dataset(cfg: Any, source: Any, wanted: Sequence[str]) -> Iterable[Any]:
+def read_dataset(cfg: DataSettings, source: str | Path, wanted: Sequence[str]) -> Iterable:
     """Return the rows of a Parquet file, a data set folder or a data set on the hub."""
     import datasets  # Only now: it takes a second and 100 MB that other runs can do without.
+    import pyarrow.parquet
 
     path = Path(source)
     try:
-        if path.is_file():
-            return datasets.Dataset.from_parquet(str(path))
+        if path.is_file():  # `datasets` would take a name such as a[1].parquet for a pattern, and may serve its cache.
+            return datasets.Dataset(pyarrow.parquet.ParquetFile(path).read())
+        split = cfg.dataset_split
+        names = [part.partition("[")[0].strip() for part in split.split("+")]  # as in "train[:100]+test"
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            data = datasets.load_from_disk(path)
-            return data[cfg.dataset_split] if isinstance(data, dict) else data
+            saved = datasets.load_from_disk(path)
+            splits = {name: saved[name] if isinstance(saved, dict) else saved for name in names}
+            return sliced({name: list(table_rows(table)) for name, table in splits.items()}, split)
         # The library would read "007" as 7, and a date as an object. So in a folder it only finds the text files.
         if path.is_dir():
-            builder = datasets.load_dataset_builder(str(path), cfg.dataset_config)
-            is_slice = cfg.dataset_split not in builder.config.data_files  # such as "train[:100]"
-            if is_slice and builder.name != "csv":
-                return datasets.load_dataset(str(source), cfg.dataset_config, split=cfg.dataset_split)
-            files = [Path(name) for name in builder.config.data_files[cfg.dataset_split]]
-            formats = {".csv", ".tsv"} if getattr(cfg, "legacy_prompts", False) else set(TEXT_FORMATS) - {".txt"}
-            if all(file_format(file) in formats for file in files):
-                return (row for file in files for _, row in read_file(file, wanted))
-        return datasets.load_dataset(str(source), cfg.dataset_config, split=cfg.dataset_split)
+            found = datasets.load_dataset_builder(str(path), cfg.dataset_config).config.data_files
+            files = {name: [Path(file) for file in found[name]] for name in names}
+            if all(file_format(file) in set(TEXT_FORMATS) - {".txt"} for name in names for file in files[name]):
+                rows = {name: [row for file in files[name] for _, row in read_file(file, wanted)] for name in names}
+                return sliced(rows, split)
+        return datasets.load_dataset(str(source), cfg.dataset_config, split=split)
+    except InputError:
+        raise
     except Exception as error:
         remedy = "Check its name, --dataset_config, and --dataset_split or --eval_split."
         raise InputError(f"Cannot load the data set {source}: {error!r:.300}. {remedy}") from error
+
+
+def sliced(splits: dict[str, list], wanted: str) -> list:
+    """Return the rows that a split such as "train[:10%]" names."""
+    from datasets import ReadInstruction
+
+    parts = ReadInstruction.from_spec(wanted).to_absolute({name: len(rows) for name, rows in splits.items()})
+    return [row for part in parts for row in splits[part.splitname][part.from_ : part.to]]
 
 
 def read_file(path: Path, wanted: Sequence[str]) -> Iterable[tuple[int, Any]]:
@@ -116,18 +129,24 @@ def read_text(path: Path) -> str:
     """Unpack and decode a file, and give it plain line ends."""
     try:
         with fsspec.filesystem("file").open(path, compression="infer") as file:
-            data = file.read()
+            content = file.read()
     except Exception as error:
         raise InputError(f"{path}, line 1: {error}. Save it again.") from error
-    # The file is in the UTF that its first bytes suggest, or else in what Excel saves on Windows. The other arguments
-    # stop the library from judging how natural the text looks, which would reject symbols and control characters.
-    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
-    decoded = charset_normalizer.from_bytes(data, steps=1, chunk_size=1, threshold=100, cp_isolation=encodings).best()
-    if decoded is None:
-        raise InputError(f"{path}, line 1: it is not UTF-8, UTF-16 or Windows-1252. Save it again, as UTF-8.")
-    if decoded.encoding == "cp1252":
-        say(f"{path} is not UTF-8, so it is read as Windows-1252.")
-    return io.StringIO(str(decoded), newline=None).read()
+    if file_format(path) != ".json":  # There a line may hold all the rows.
+        for number, line in enumerate(content.splitlines(), 1):
+            if len(line) > LONGEST_ROW:
+                raise InputError(f"{path}, line {number}: {TOO_LONG}")
+    return decode(content, str(path))
+
+
+def decode(content: bytes, name: str) -> str:
+    """Turn bytes into text with plain line ends. They are in a UTF, or else in what Excel saves on Windows."""
+    # These arguments keep the library from obeying a declaration in the text, or judging how natural the text looks.
+    only_decode: dict = {"preemptive_behaviour": False, "steps": 1, "chunk_size": 1, "threshold": 100}
+    text = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"], **only_decode)
+    fault = f"{name}, line 1: it is not UTF-8, Windows-1252, or UTF-16 with a byte-order mark. Save it again, as UTF-8."
+    require(text and "\0" not in str(text.best()), fault)
+    return str(text.best()).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -169,6 +188,8 @@ def json_values(path: Path, text: str, in_list: bool) -> Iterator[tuple[int, Any
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, line {line}: not valid JSON ({error}). Mend it.") from error
+        is_wrapper = not in_list and file_format(path) == ".json" and isinstance(value, dict) and len(value) == 1
+        require(end - start <= LONGEST_ROW or is_wrapper, f"{path}, line {line}: {TOO_LONG}")
         yield line, value
         found = next_value.search(text, end)
     require(not in_list, f"{path}, line {line}: the list is never closed. Is the file cut short?")
@@ -188,7 +209,7 @@ NO_SEPARATOR = "\x1f"  # Text never holds this character. In a table of one colu
 
 def find_header(path: Path, text: str, wanted: Sequence[str]) -> Header:
     """Find the line that names a wanted column. That also tells the separator, and that all above is a title."""
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     lines = text[:100_000].split("\n")[:30]
     found: list[Header] = []
     for number, line in enumerate(lines, 1):
@@ -198,8 +219,8 @@ def find_header(path: Path, text: str, wanted: Sequence[str]) -> Header:
             is_sentence = found and number > found[0].line and f"{separator} " in line
             if any(column_name(name) in names for name in wanted) and not is_sentence:
                 found.append(Header(number, separator, names))
-    hint = ", or name another with --prompt_column" if len(wanted) == 1 else ""
-    require(found, f"{path}, line 1: no column {wanted[0]!r} in {lines[0]!r:.200}. Add it to the header{hint}.")
+    remedy = "Add it to the header, or give a full script --prompt_column."
+    require(found, f"{path}, line 1: no column {wanted[0]!r} in {lines[0]!r:.200}. {remedy}")
 
     # A line that says only "Prompt" is a title if a wider header follows it.
     header = next((header for header in found if len(header.names) > 1), found[0])
@@ -231,18 +252,3 @@ def rows_under(header: Header, path: Path, text: str) -> Iterator[tuple[int, dic
 def column_name(text: str) -> str:
     """Return the plain form of a column's name: "ground_truth" for " Ground Truth"."""
     return "_".join(text.strip(' "\ufeff').lower().split())
-
-
-def take_column(row: Any, name: str, where: str, flag_name: str) -> Any:
-    """Remove a column from a row and return its value. The name may differ in case and spaces, or be a.b."""
-    keys = list(row) if isinstance(row, dict) else []
-    if name in keys:
-        return row.pop(name)
-    for key in keys:
-        if column_name(key) == column_name(name):
-            return row.pop(key)
-    outer, _, inner = name.partition(".")
-    require(inner, f"{where}: no column {name!r} among {keys}. Name one with --{flag_name}.")
-    # The outer column stays in the row whole, so we take from copies.
-    nested = take_column(copy.copy(row), outer, where, flag_name)
-    return take_column(copy.copy(nested), inner, where, flag_name)

@@ -4,46 +4,39 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from rlhf_support.console import InputError, require, say
-from rlhf_support.data.formats import column_name, read_rows, take_column
-from rlhf_support.data.templates import Markers, encode, holds_template, template_markers, write_chat
-from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rollouts import Example, Rollout, as_chat, is_chat, pad, random_for
+from rlhf_support.data import layouts
+from rlhf_support.data.formats import column_name, read_rows
+from rlhf_support.data.layouts import Entry
+from rlhf_support.data.templates import Markers, encode, holds_template, template_markers, wants_template, write_chat
+from rlhf_support.protocols import AnyRun, DataSettings, Tokenizer
+from rlhf_support.rollouts import Example, Rollout, Row, as_chat, is_chat, pad, random_for, went_as_chat
 
 
-def read_prompts(cfg: AnyConfig, source: Any, functions: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
-    """Return each row's prompt, and its other columns."""
-    rows = []
-    for where, row in read_rows(cfg, source, [cfg.prompt_column]):
-        columns = dict(row) if isinstance(row, dict) else {cfg.prompt_column: row}
-        if cfg.solution_column:
-            columns["solution"] = take_column(dict(columns), cfg.solution_column, where, "solution_column")
-        prompt = take_column(columns, cfg.prompt_column, where, "prompt_column")
-        if not (prompt is None or isinstance(prompt, str) or is_chat(prompt)):
-            remedy = "Give text, or chat messages that each have a `role` and text as their `content`."
-            raise InputError(f"{where}: the prompt is {prompt!r:.80}. {remedy}")
-        rows.append((prompt, columns))
-    require(rows, f"{source if isinstance(source, str) else 'The data set'} has no rows. Give at least one prompt.")
-    check_columns([columns for _, columns in rows], functions)
-    report_unread_columns(cfg, rows, functions)
-    return rows
+def read_prompts(cfg: DataSettings, source: object, functions: dict[str, Callable]) -> list[Entry]:
+    """Return each row's prompt with its other columns. `functions` are those that will read the columns."""
+    rows = read_rows(cfg, source, [*layouts.prompt_columns(cfg), "chosen"])
+    entries = [layouts.prompt_entry(cfg, where, row) for where, row in rows]
+    require(entries, f"{source if isinstance(source, str) else 'The data set'} has no rows. Give at least one prompt.")
+    check_columns([entry.columns for entry in entries], functions)
 
-
-def report_unread_columns(cfg: AnyConfig, rows: list[tuple[Any, dict]], functions: dict[str, Any]) -> None:
-    """Name the columns that may have been meant for the policy, such as `system`, and that nothing asks for."""
-    read = {name for function in functions.values() for name in inspect.signature(function).parameters}
+    read = {name for function in functions.values() for name in inspect.signature(function).parameters} | {"tools"}
     if "solution" in read and cfg.solution_column:
         read |= {cfg.solution_column, column_name(cfg.solution_column.partition(".")[0])}
-    if all(cfg.chat_template or is_chat(prompt) for prompt, columns in rows if columns.get("tools")):
-        read.add("tools")
-    unread = [name for name in rows[0][1] if name not in read]
+    added = []
+    for name in entries[0].columns:
+        if column_name(name) in layouts.SYSTEM + layouts.ADDED_TEXT and name != cfg.solution_column:
+            added += [name] * any(layouts.added_text(entry.columns, column_name(name), "") for entry in entries)
+    if added:
+        say(f"The columns {added} are part of the prompt. Rename any that the policy should not see.")
+    unread = [name for name in entries[0].columns if name not in read and name not in added]
     if unread:
         say(f"The columns {unread} are not used in the prompt, and no reward or environment asks for them by name.")
+    return entries
 
 
 # A reward function or the environment can ask for these keywords, and for the data's columns. See `keywords_for`.
@@ -53,7 +46,7 @@ RUN_KEYWORDS = ["trainer_state", "log_metric", "log_extra"]
 NAMED_KEYWORDS = ["stopped", "token_turns"]  # A function gets these only if it names them.
 
 
-def check_columns(rows: list[dict[str, Any]], functions: dict[str, Any]) -> None:
+def check_columns(rows: list[Row], functions: dict[str, Callable]) -> None:
     """Check that the data has what the functions ask for, and fill each row's gaps with None."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     for row in rows:
@@ -72,40 +65,67 @@ def check_columns(rows: list[dict[str, Any]], functions: dict[str, Any]) -> None
                 require(name in offered, f"The {title} needs {name!r}, which the data lacks. {hint}")
 
 
+def keep_start(_token_id: Callable, ids: list[int], room: int) -> list[int]:
+    return ids[:room]
+
+
 def make_examples(
-    cfg: AnyConfig, tokenizer: Any, rows: list[tuple[Any, dict]], select_query: Callable
+    cfg: DataSettings, tokenizer: Tokenizer, entries: list[Entry], room: int, select: Callable = keep_start
 ) -> list[Example]:
-    """Encode prompts. `select_query` cuts long text. A cut would break a template, so a long chat is skipped."""
-    frame = find_frame(cfg, tokenizer, rows)
+    """Encode prompts, and skip those of more than `room` tokens. `select` cuts a text to --max_prompt_length."""
+    frame = find_frame(cfg, tokenizer, entries)
     examples = []
+    skipped = layouts.Skipped()
     num_cut = 0
-    most_needed = 0
-    for prompt, columns in rows:
-        if not prompt:
+    for entry in entries:
+        if not entry.prompt:
+            skipped.add(entry.where, "the prompt is empty")
             continue
-        wants_template = cfg.chat_template and isinstance(prompt, str) and not holds_template(frame.markers, prompt)
-        if wants_template or is_chat(prompt):
-            example, needed = chat_example(cfg, tokenizer, prompt, columns)
+        example, needed = encode_entry(cfg, tokenizer, frame, entry, room, select)
+        length = len(example.prompt_ids)
+        if length == 0:
+            skipped.add(entry.where, "the prompt is empty, lacks a marker, or has no room in --max_prompt_length")
+        elif length > (cfg.max_prompt_length or length):  # A cut would break its template.
+            skipped.add(entry.where, f"a chat cannot be cut to --max_prompt_length {cfg.max_prompt_length}; raise that")
+        elif length > room:
+            reason = f"the model's context has room for {max(room, 0)} prompt tokens; lower --response_length for more"
+            skipped.add(entry.where, reason)
         else:
-            example, needed = text_example(cfg, tokenizer, frame, prompt, columns, select_query)
-        most_needed = max(most_needed, needed)
-        if 0 < len(example.prompt_ids) <= cfg.max_prompt_length:
             examples.append(example)
-            num_cut += len(example.prompt_ids) < needed
-    report_cuts(cfg, examples, num_cut, len(rows) - len(examples), most_needed)
+            num_cut += length < needed
+    skipped.report(examples)
+    if num_cut:
+        say(f"{num_cut} prompts were cut, as --max_prompt_length or the prompts' markers ask.")
+    num_begun = sum(as_chat(example.prompt)[-1]["role"] == "assistant" for example in examples)
+    if num_begun:
+        say(f"{num_begun} chats end in a prefill: words of the assistant's, which the policy continues.")
+    if any(example.columns.get("tools") for example in examples if not went_as_chat(example)):
+        say("The column `tools` is not used in a prompt that does not go through the chat template.")
     return examples
 
 
-def report_cuts(cfg: AnyConfig, examples: list[Example], num_cut: int, num_skipped: int, most_needed: int) -> None:
-    """Say what became of the prompts that were not as the policy needs them."""
-    limit = f"--max_prompt_length is {cfg.max_prompt_length}, and the longest needs {most_needed}."
-    require(examples, f"Every prompt is empty, lacks a marker, or is too long. {limit}")
-    if num_cut or num_skipped:
-        say(f"{num_cut} prompts were cut, and {num_skipped} skipped. {limit}")
-    num_begun = sum(as_chat(example.prompt)[-1]["role"] == "assistant" for example in examples)
-    if num_begun:
-        remedy = "If those are finished answers, as in data for SFT, remove the last message of each chat."
-        say(f"Warning: {num_begun} chats end in the assistant's words, and the policy goes on from there. {remedy}")
+def prompt_lengths(cfg: DataSettings, tokenizer: Tokenizer, entries: list[Entry], room: int) -> list[int]:
+    frame = find_frame(cfg, tokenizer, entries)
+    return [len(encode_entry(cfg, tokenizer, frame, entry, room)[0].prompt_ids) for entry in entries if entry.prompt]
+
+
+def encode_entry(
+    cfg: DataSettings, tokenizer: Tokenizer, frame: "Frame", entry: Entry, room: int, select: Callable = keep_start
+) -> tuple[Example, int]:
+    """Encode one prompt. Also return the length that it would need uncut."""
+    most = most_characters(cfg.max_prompt_length or room)
+    prompt = entry.prompt
+    if isinstance(prompt, str):
+        framed = cfg.prompt_prefix + prompt + cfg.prompt_suffix
+        if not wants_template(cfg, tokenizer, frame.markers, framed):
+            text = layouts.plain_text(prompt, entry.columns)
+            return text_example(cfg, tokenizer, frame, text[:most], entry.columns, select)
+        prompt = layouts.conversation(framed, entry.columns)
+    try:
+        ids = encode(tokenizer, write_chat(cfg, tokenizer, prompt, entry.columns)[:most])  # It writes its own BOS.
+    except InputError as error:
+        raise InputError(f"{entry.where}: {error}".removeprefix(": ")) from error
+    return Example(entry.prompt, ids, ids, entry.columns, templated=not is_chat(entry.prompt)), len(ids)
 
 
 def most_characters(tokens: int) -> int:
@@ -125,25 +145,23 @@ class Frame:
     markers: Markers | None = None
 
 
-def find_frame(cfg: AnyConfig, tokenizer: Any, rows: list[tuple[Any, dict[str, Any]]]) -> Frame:
+def find_frame(cfg: DataSettings, tokenizer: Tokenizer, entries: list[Entry]) -> Frame:
     # To see what the tokenizer adds, we encode a text with its special tokens and without.
-    texts = (prompt[:1000] for prompt, _ in rows if isinstance(prompt, str))
+    texts = (entry.prompt[:1000] for entry in entries if isinstance(entry.prompt, str))
     text = next((text for text in texts if encode(tokenizer, text)), "a")
     probe = tokenizer(text, return_special_tokens_mask=True, verbose=False)
     ids = probe["input_ids"]
     start = probe["special_tokens_mask"].index(0)
     end = start + len(encode(tokenizer, text))
     frame = Frame(head=ids[:start], tail=ids[end:], token_id=cache(partial(one_token, tokenizer)))
-    frame.prefix = without_frame(cfg, frame, encode(tokenizer, cfg.prompt_prefix))
-    frame.suffix = without_frame(cfg, frame, encode(tokenizer, cfg.prompt_suffix))
-    frame.markers = None if cfg.legacy_prompts else template_markers(tokenizer)
+    frame.prefix = without_frame(frame, encode(tokenizer, cfg.prompt_prefix))
+    frame.suffix = without_frame(frame, encode(tokenizer, cfg.prompt_suffix))
+    frame.markers = template_markers(tokenizer)
     return frame
 
 
-def without_frame(cfg: AnyConfig, frame: Frame, ids: list[int]) -> list[int]:
+def without_frame(frame: Frame, ids: list[int]) -> list[int]:
     """Take off a head or tail that a text has already, so that it does not get two."""
-    if cfg.legacy_prompts:
-        return ids
     if ids[: len(frame.head)] == frame.head:
         ids = ids[len(frame.head) :]
     if frame.tail and ids[-len(frame.tail) :] == frame.tail:
@@ -152,14 +170,16 @@ def without_frame(cfg: AnyConfig, frame: Frame, ids: list[int]) -> list[int]:
 
 
 def text_example(
-    cfg: AnyConfig, tokenizer: Any, frame: Frame, text: str, columns: dict, select_query: Callable
+    cfg: DataSettings, tokenizer: Tokenizer, frame: Frame, text: str, columns: Row, select: Callable
 ) -> tuple[Example, int]:
-    """Encode plain text, cut so that it fits with its frame. Also return the length that it would need uncut."""
-    whole = without_frame(cfg, frame, encode(tokenizer, text[: most_characters(cfg.max_prompt_length)]))
+    """Encode plain text, cut so that it fits --max_prompt_length with its frame."""
+    whole = without_frame(frame, encode(tokenizer, text))
     added = len(frame.head + frame.prefix + frame.suffix + frame.tail)
     kept = whole
     if not holds_template(frame.markers, text):
-        kept = select_query(cfg, frame.token_id, whole, max(cfg.max_prompt_length - added, 0))
+        kept = select(
+            frame.token_id, whole, max(cfg.max_prompt_length - added, 0) if cfg.max_prompt_length else len(whole)
+        )
     if kept != whole:
         text = tokenizer.decode(kept)
 
@@ -175,15 +195,7 @@ def text_example(
     return example, added + len(whole)
 
 
-def chat_example(cfg: AnyConfig, tokenizer: Any, prompt: Any, columns: dict) -> tuple[Example, int]:
-    """Encode messages, or text as a user's message, and return their length too. The template writes its own BOS."""
-    messages = as_chat(cfg.prompt_prefix + prompt + cfg.prompt_suffix) if isinstance(prompt, str) else prompt
-    text = write_chat(cfg, tokenizer, messages, columns)
-    ids = encode(tokenizer, text[: most_characters(cfg.max_prompt_length)])
-    return Example(prompt, ids, ids, columns, templated=cfg.chat_template), len(ids)
-
-
-def one_token(tokenizer: Any, text: str) -> int:
+def one_token(tokenizer: Tokenizer, text: str) -> int:
     """Return the id of a text that is one token."""
     # The vocabulary comes first, because some tokenizers put a space before any text that they encode.
     token = tokenizer.convert_tokens_to_ids(text)
@@ -195,7 +207,7 @@ def one_token(tokenizer: Any, text: str) -> int:
     return ids[0]
 
 
-def pick_held_out(prompts: list[list[int]], size: int) -> list[tuple]:
+def pick_held_out(prompts: list, size: int) -> list[tuple]:
     """Choose up to `size` distinct prompts, and at most a fifth. Every seed gets the same ones."""
     distinct = list(dict.fromkeys(map(tuple, prompts)))
     order = random_for("hold out").permutation(len(distinct))
@@ -221,10 +233,15 @@ def next_prompts(run: AnyRun, count: int) -> list[Example]:
     return [run.train_set[i] for i in order[first % size :][:count]]
 
 
+def prompt_width(run: AnyRun) -> int:
+    """Return P. It is the same throughout a run, so that rollouts can be joined."""
+    return run.cfg.max_prompt_length or max(len(example.prompt_ids) for example in run.train_set + run.eval_set)
+
+
 def pad_prompts(run: AnyRun, examples: list[Example], key: object = "given") -> Rollout:
     """Begin a rollout. Padding goes on the left, but an encoder reads the prompt alone and expects it on the right."""
     left = not run.policy.config.is_encoder_decoder
-    ids, mask = pad([example.prompt_ids for example in examples], run.cfg.max_prompt_length, left)
+    ids, mask = pad([example.prompt_ids for example in examples], prompt_width(run), left)
     row_numbers = torch.arange(len(examples))
     episode_id = first_episode_id(run, len(examples), key) + row_numbers
     return Rollout(examples=examples, prompt_ids=ids, prompt_mask=mask, row_numbers=row_numbers, episode_id=episode_id)
@@ -234,9 +251,6 @@ def first_episode_id(run: AnyRun, count: int, key: object) -> int:
     """Return the id of a rollout's first row. Ids stay below 2^31, so that any generator takes one as its seed."""
     if key == "eval":  # An environment that is seeded from these sets the same tasks in every evaluation.
         return 0
-    generator = random_for(run.cfg.seed, "episodes", run.updates_done, key)
-    if run.cfg.legacy_episode_ids:
-        return int(generator.integers(10**12)) * 10**6
     if isinstance(key, int):  # Update after update, the ids count on from a number that the seed picks.
         return int(random_for(run.cfg.seed, "episodes").integers(10**7, 10**8)) + key * count % 10**9
-    return int(generator.integers(11 * 10**8, 2 * 10**9))
+    return int(random_for(run.cfg.seed, "episodes", run.updates_done, key).integers(11 * 10**8, 2 * 10**9))

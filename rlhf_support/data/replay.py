@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,21 +13,21 @@ from rlhf_support.data.formats import read_rows
 from rlhf_support.data.prompt_ids import check_columns, pad_prompts
 from rlhf_support.data.templates import holds_template, template_markers
 from rlhf_support.models.loading import load
-from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rollouts import Example, Rollout, pad
+from rlhf_support.protocols import AnyConfig, AnyRun, DataSettings, Tokenizer
+from rlhf_support.rollouts import Example, Rollout, Row, pad
 
 
-def read_replay(cfg: AnyConfig, tokenizer: Any, functions: dict[str, Any]) -> list[Example]:
+def read_replay(cfg: AnyConfig, tokenizer: Tokenizer, functions: dict[str, Callable]) -> list[Example]:
     """Return the rows of a samples.jsonl, each as a prompt that brings its response with it."""
     vocabulary_size = load(transformers.AutoConfig, cfg.model).get_text_config().vocab_size
-    markers = None if cfg.legacy_prompts else template_markers(tokenizer)
+    markers = template_markers(tokenizer)
     examples = []
-    for where, row in read_rows(cfg, cfg.replay, []):
+    for where, row in read_rows(DataSettings(), cfg.replay, []):
         check_samples(cfg, where, row, vocabulary_size)
         prompt = row.get("prompt") or tokenizer.decode(row["prompt_ids"])
         reward_ids = row.get("reward_ids", row["prompt_ids"])
         example = Example(prompt, row["prompt_ids"], reward_ids, row.get("columns", {}), row["response_ids"])
-        example.templated = cfg.chat_template
+        example.templated = cfg.chat_template and isinstance(prompt, str) and not holds_template(markers, prompt)
         example.preformatted = isinstance(row.get("prompt"), str) and holds_template(markers, prompt)
         example.recorded = row
         examples.append(example)
@@ -63,7 +64,7 @@ def check_samples(cfg: AnyConfig, where: str, row: Any, vocabulary_size: int) ->
         require(valid or not by_policy, f"{where}: sampler_logprobs has {logprob!r:.20}. Give log-probabilities.")
 
 
-def pad_responses(run: AnyRun, examples: list[Example], rows: list[dict[str, Any]], key: object) -> Rollout:
+def pad_responses(run: AnyRun, examples: list[Example], rows: list[Row], key: object) -> Rollout:
     """Check one row for each prompt, and turn them into the columns that the sampler would have written."""
     cfg = run.cfg
     require(len(rows) == len(examples), f"{len(examples)} prompts came with {len(rows)} responses. Give one for each.")
@@ -89,7 +90,7 @@ def pad_responses(run: AnyRun, examples: list[Example], rows: list[dict[str, Any
     return rollout
 
 
-def turns_of(row: dict[str, Any], mask: list[int]) -> list[int]:
+def turns_of(row: Row, mask: list[int]) -> list[int]:
     """Number each token's turn, for a row that does not say. A turn begins after a reply, or at its `last_turn`."""
     turns = [1]
     for t in range(1, len(mask)):
@@ -98,6 +99,6 @@ def turns_of(row: dict[str, Any], mask: list[int]) -> list[int]:
     return turns
 
 
-def recorded_rows(examples: list[Example]) -> list[dict[str, Any]]:
+def recorded_rows(examples: list[Example]) -> list[Row]:
     """Return the responses that came with some prompts under --replay."""
     return [(example.recorded or {}) | {"response_ids": example.replayed_ids} for example in examples]

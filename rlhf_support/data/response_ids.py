@@ -1,78 +1,121 @@
-"""Turning rows of preference data into comparisons, in the form that a reward model reads."""
+"""Turning demonstrations and comparisons into token ids, as a policy with this tokenizer would have written them."""
 
-import json
-import math
-import os
 import re
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-from rlhf_support.console import require, say
+from rlhf_support.console import InputError, require, say
+from rlhf_support.data import layouts, templates
 from rlhf_support.data.formats import column_name, read_rows
+from rlhf_support.data.layouts import Entry, Skipped
 from rlhf_support.data.prompt_ids import most_characters, pick_held_out
-from rlhf_support.data.templates import (
-    REASONING,
-    apply_template,
-    encode,
-    holds_template,
-    read_tools,
-    render,
-    template_markers,
-)
-from rlhf_support.rollouts import as_chat, chat_text, is_chat
+from rlhf_support.data.templates import TemplateError, apply_template, encode, render, write_chat
+from rlhf_support.protocols import DataSettings, Tokenizer
+from rlhf_support.rollouts import Message, Prompt, Row, as_chat, chat_text, is_chat
+
+OPENAI_PAD_ID = 50259  # [G2] outside GPT-2's vocabulary
 
 
 @dataclass
 class Comparison:
-    """A prompt, K responses to it, and which of them was chosen. All are token ids."""
+    """A prompt, K responses to it, and which of them was chosen. All are token ids. A demonstration has K = 1."""
 
     prompt: list[int]
     responses: list[list[int]]
     best: int
+    where: str = field(default="", compare=False)  # its file and line
 
 
-OPENAI_PAD_ID = 50259  # [G2] outside GPT-2's vocabulary
-RESPONSE_COLUMNS = ("chosen", "rejected", "responses", "best")
-
-
-def read_comparisons(cfg: Any, tokenizer: Any, source: Any) -> tuple[list[Comparison], set[str]]:
-    """Read rows of any kind. Also return the forms of their prompts, "text" or "chat"; OpenAI's ids have none."""
-    markers = template_markers(tokenizer)
-    rows = []
-    forms = set()
-    num_skipped = 0
+def read_table(cfg: DataSettings, source: object, wanted: list[str], skipped: Skipped) -> list[tuple[str, Row]]:
+    """Return the rows, with plain names for their columns, less the ties that the labelling page saves."""
     table = []
-    for where, given in read_rows(cfg, source, ["chosen", "responses"]):
-        table.append((where, {column_name(k): v for k, v in given.items()} if isinstance(given, dict) else {}))
-    has_prompts = any(row.get(column_name(cfg.prompt_column)) for _, row in table)
-    for where, row in table:
-        if "sample0" in row and "query" in row:
-            prompt_ids, *responses = openai_ids(tokenizer, where, row)
-            best = row.get("best")
+    for where, given in read_rows(cfg, source, wanted):
+        row = {column_name(str(key)): value for key, value in given.items()} if isinstance(given, dict) else {}
+        if row.pop("tie", None):
+            skipped.add(where, "it is a tie")
         else:
-            candidates, best = responses_and_best(where, row)
-            prompt, texts = split_off_prompt(find_prompt(cfg, where, row, candidates, has_prompts), candidates)
-            if texts is None:
-                num_skipped += 1
-                continue
-            prompt_ids, responses = encode_comparison(cfg, tokenizer, where, prompt, texts, row.get("tools"))
-            forms.add("chat" if is_chat(prompt) or holds_template(markers, prompt) else "text")
-        fits = len(responses) > 1 and str(best) in map(str, range(len(responses)))
-        require(fits, f"{where}: best is {best!r} of {len(responses)} responses. Give 2 or more, and count from 0.")
-        rows.append(Comparison(prompt_ids, responses, int(str(best))))
-    if num_skipped:
-        say(f"{num_skipped} comparisons were skipped, because their conversations part before the last turn.")
-    require(rows, f"{cfg.dataset or 'The data set'} has no rows to use. Give at least one comparison.")
-    used = rf"{re.escape(column_name(cfg.prompt_column))}|{'|'.join(RESPONSE_COLUMNS)}|tools|query|sample\d+"
-    unused = [name for name in dict.fromkeys(name for _, row in table for name in row) if not re.fullmatch(used, name)]
+            table.append((where, row))
+    return table
+
+
+def name_unused(table: list[tuple[str, Row]], obeyed: list[str]) -> None:
+    """Name the columns that are left, now that the prompts and responses have been taken out of the rows."""
+    known = {"tools", "labeller", *obeyed, *layouts.SYSTEM, *layouts.ADDED_TEXT}
+    unused = [name for name in dict.fromkeys(name for _, row in table for name in row) if name not in known]
     if unused:
         say(f"The columns {unused} are not used.")
-    return rows, forms
 
 
-def openai_ids(tokenizer: Any, where: str, row: dict) -> list[list[int]]:
+def read_demonstrations(
+    cfg: DataSettings, tokenizer: Tokenizer, source: object, max_length: int, skipped: Skipped
+) -> list[tuple[Entry, Comparison]]:
+    """Return each answer that is to be imitated, as it was read and as ids."""
+    table = read_table(cfg, source, [*layouts.PROMPTS, "chosen"], skipped)
+    encoder = Encoder(cfg, tokenizer, max_length)
+    rows = []
+    for where, row in table:
+        entries = layouts.demonstration_entries(cfg, where, row)
+        if not layouts.is_wanted(where, row, ["label", "weight"]):
+            skipped.add(where, "its `label` or `weight` marks it as bad")
+            continue
+        if not entries:
+            skipped.add(where, "it has no answer to a prompt")
+        for entry in entries:
+            (answer,) = entry.responses
+            if not layouts.is_wanted(where, answer, ["weight", "loss"]):
+                skipped.add(where, "the turn's `weight` or `loss` is 0")
+            elif not entry.prompt or not (answer.get("content") or answer.get("tool_calls")):
+                skipped.add(where, "the prompt or the answer is empty")
+            else:
+                remedy = "Give text, or a chat model."
+                has_template = tokenizer.chat_template or not is_chat(entry.prompt)
+                require(has_template, f"{where} is a chat, and {tokenizer.name_or_path} has no chat template. {remedy}")
+                try:
+                    rows.append((entry, encoder.encode(entry)))
+                except TemplateError as error:  # Many refuse a chat in which the assistant speaks first, or twice.
+                    skipped.add(where, f"the chat template {error.kind}")
+    name_unused(table, ["label", "weight"])
+    return rows
+
+
+def read_comparisons(
+    cfg: DataSettings, tokenizer: Tokenizer, source: object, max_length: int, skipped: Skipped
+) -> tuple[list[Comparison], Row]:
+    """Read comparisons of any kind. Also return notes for a reward model's config, on the form of what it will read."""
+    table = read_table(cfg, source, ["chosen", "responses"], skipped)
+    has_prompts = any(row.get(column_name(cfg.prompt_column)) for _, row in table)
+    # Beside a pair, a `label` may be a topic or a category. It is obeyed only if it holds verdicts.
+    has_verdicts = all(str(row.get("label", True)).lower() in layouts.VERDICTS for _, row in table)
+    marks = ["weight", "label"] if has_verdicts else ["weight"]
+    encoder = Encoder(cfg, tokenizer, max_length)
+    rows = []
+    for where, row in table:
+        if not layouts.is_wanted(where, row, marks):
+            skipped.add(where, "its `label` or `weight` marks it as bad")
+            row.clear()
+        elif "sample0" in row and "query" in row:
+            prompt, *responses = openai_ids(tokenizer, where, row)
+            rows.append(
+                Comparison(prompt, responses, layouts.best_of(where, row.pop("best", None), len(responses)), where)
+            )
+        elif entry := layouts.comparison_entry(cfg, where, row, has_prompts):
+            try:
+                rows.append(encoder.encode(entry))
+            except TemplateError as error:
+                raise InputError(f"{where}: {error}") from error
+        else:
+            skipped.add(where, "the conversations part before the last turn")
+    name_unused(table, marks)
+    notes: Row = {"score_prompts": " and ".join(sorted(encoder.forms)) or "text"}
+    notes["score_at_eos"] = bool(encoder.forms) and cfg.append_eos  # OpenAI's ids come with no EOS.
+    if "chat" in encoder.forms:
+        notes["score_end_id"] = encoder.end_of_turn
+    return rows, notes
+
+
+def openai_ids(tokenizer: Tokenizer, where: str, row: Row) -> list[list[int]]:
     """Return the query and the samples of one of OpenAI's label records, without their padding."""
-    lists = [row["query"]] + [row[f"sample{i}"] for i in range(len(row)) if f"sample{i}" in row]
+    lists = [row.pop("query")] + [row.pop(f"sample{i}") for i in range(len(row)) if f"sample{i}" in row]
     fault = f"{where}: these are not lists of this model's token ids. OpenAI's labels need GPT-2."
     require(all(isinstance(ids, list) for ids in lists), fault)
     lists = [[i for i in ids if i != OPENAI_PAD_ID] for ids in lists]
@@ -80,99 +123,85 @@ def openai_ids(tokenizer: Any, where: str, row: dict) -> list[list[int]]:
     return lists
 
 
-def responses_and_best(where: str, row: dict) -> tuple[list, Any]:
-    """Return a row's responses, as text or as messages, and which of them was chosen."""
-    best: Any
-    if "chosen" in row and "rejected" in row:
-        responses = [row["chosen"], row["rejected"]]
-        best = 0
-    else:
-        kinds = "prompt, chosen and rejected; or prompt, responses (a list) and best; or query, sample0... and best"
-        require(isinstance(row.get("responses"), list), f"{where}: found {list(row)}. Give {kinds}.")
-        responses = row["responses"]
-        best = row.get("best")
-    require(not row.get("system"), f"{where}: the column `system` would be lost. Put it into the prompt.")
-    for key in "tool_calls", *REASONING:
-        has_key = any(is_chat(response) and response[-1].get(key) for response in responses)
-        require(not has_key, f"{where}: a response has `{key}`, which would be lost. Write that in its text.")
-    return responses, best
+class Encoder:
+    """Encodes prompts with their responses, and notes in `forms` whether they were "text" or "chat"."""
+
+    def __init__(self, cfg: DataSettings, tokenizer: Tokenizer, max_length: int) -> None:
+        remedy = "Give another model, or rewards.py's --append_eos false."
+        require(tokenizer.eos_token or not cfg.append_eos, f"{tokenizer.name_or_path} has no EOS token. {remedy}")
+        self.cfg = cfg
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        self.markers = templates.template_markers(tokenizer)
+        self.end_of_turn = (templates.end_of_turn(tokenizer) or [tokenizer.eos_token_id])[0]
+        self.forms: set[str] = set()
+
+    def encode(self, entry: Entry) -> Comparison:
+        cfg, tokenizer, prompt = self.cfg, self.tokenizer, entry.prompt
+        if isinstance(prompt, str):
+            as_messages = not entry.is_opening and templates.wants_template(cfg, tokenizer, self.markers, prompt)
+            prompt = (layouts.conversation if as_messages else layouts.plain_text)(prompt, entry.columns)
+        has_template = is_chat(prompt) or templates.holds_template(self.markers, str(prompt))
+        self.forms.add("chat" if has_template else "text")
+
+        if is_chat(prompt) and (tokenizer.chat_template or cfg.chat_template):
+            ending = {"add_generation_prompt": not entry.has_prefill, "continue_final_message": entry.has_prefill}
+            before: Prompt = write_chat(cfg, tokenizer, prompt, entry.columns, 0, **ending)
+            prompt_ids = encode(tokenizer, str(before)[-most_characters(self.max_length) :])
+            texts = [turn_text(cfg, tokenizer, prompt, answer, entry, str(before)) for answer in entry.responses]
+        else:
+            has_calls = any(message.get("tool_calls") for message in as_chat(prompt))
+            fault = (
+                f"{entry.where}: `tools` or `tool_calls` would be lost. Give chats and a model with a chat template."
+            )
+            require(not has_calls and not templates.read_tools(entry.columns.get("tools")), fault)
+            before = prompt
+            prompt_ids = encode_prompt(tokenizer, prompt, self.max_length)
+            texts = [only_words(entry, answer) for answer in entry.responses]
+            # [N+3] GPT-2's tokens carry their space with them: a policy writes " great", which is not "great".
+            if cfg.leading_space and isinstance(prompt, str):
+                texts = [with_leading_space(prompt, text) for text in texts]
+
+        # [N+3, N+12] A policy ends its response with EOS, or with the token that ends its turn. So we train it to
+        # write that token, and train a reward model to give its score there.
+        end = self.end_of_turn if has_template else tokenizer.eos_token_id
+        responses = [encode_response(tokenizer, before, text[-most_characters(self.max_length) :]) for text in texts]
+        if cfg.append_eos:
+            responses = [ending_once(ids, end) for ids in responses]
+        return Comparison(prompt_ids, responses, entry.best, entry.where)
 
 
-def find_prompt(cfg: Any, where: str, row: dict, responses: list, others_have_one: bool = False) -> Any:
-    """Return a row's prompt, or None if its responses hold it. Refuse a row whose prompt we may have overlooked."""
-    name = column_name(cfg.prompt_column)
-    are_plain = all(isinstance(text, str) and HH_TURN not in text for text in responses)
-    if row.get(name) or not are_plain or not name:
-        return row.get(name) or None
-    # The words that these responses begin with will be taken as the prompt. They could share a few by chance.
-    suspects = []
-    for key, value in row.items():
-        is_sentence = isinstance(value, str) and len(value.split()) > 1
-        is_usual = key in ("prompt", "instruction", "input", "question", "query", "context", "problem")
-        if key not in RESPONSE_COLUMNS and (is_sentence or is_chat(value) or is_usual):
-            suspects.append(key)
-    remedy = "Name its column with --prompt_column, or give '' if the responses begin with it."
-    require(name == "prompt" and not suspects, f"{where}: no prompt in {name!r}. The columns are {list(row)}. {remedy}")
-    require(not others_have_one, f"{where}: the prompt is None, but other rows have a {name!r}. Give this row one.")
-    return None
+def turn_text(cfg: DataSettings, tokenizer: Tokenizer, chat: list, answer: Message, entry: Entry, before: str) -> str:
+    """Return what the template writes for an answer after the prompt `before`, up to the token that ends the turn."""
+    if isinstance(entry.prompt, str) and entry.prompt.endswith(layouts.HH_TURN):
+        answer = answer | {"content": answer["content"].strip()}  # The space was the transcript's.
+    with suppress(TemplateError):
+        ending = {"add_generation_prompt": False, "continue_final_message": False}
+        whole = write_chat(cfg, tokenizer, [*chat, answer], entry.columns, 0, **ending)
+        turn = whole.removeprefix(before)
+        if turn != whole and not entry.has_prefill and (answer.get("content") or "").strip() in turn:
+            for end in tokenizer.convert_ids_to_tokens(templates.end_of_turn(tokenizer)):
+                turn = turn.rpartition(end)[0] if end in turn else turn
+            return turn
+    # Some templates write a finished turn otherwise than one that is about to be sampled, which may open a thought.
+    # We keep the prompt that sampling will see.
+    text = only_words(entry, answer)
+    return re.sub(r"^\s*<think>\n?", "", text) if before.rstrip().endswith("<think>") else text
 
 
-HH_TURN = "\n\nAssistant:"  # In a transcript of hh-rlhf, the prompt ends with the last of these.
+def only_words(entry: Entry, answer: Message) -> str:
+    for key in "tool_calls", *templates.REASONING:
+        require(
+            not answer.get(key), f"{entry.where}: a response has `{key}`, which would be lost. Write it in its text."
+        )
+    return answer["content"]
 
 
-def split_off_prompt(prompt: Any, texts: list) -> tuple[Any, Any]:
-    """Return the prompt and the responses, which may repeat it. The responses are None if they part too early."""
-    if texts and all(map(is_chat, texts)):
-        return split_chats(prompt, texts)
-    if prompt or not texts or not all(isinstance(text, str) for text in texts):
-        return prompt, texts
-    if all(HH_TURN in text for text in texts):
-        shared, *others = {text.rpartition(HH_TURN)[0] + HH_TURN for text in texts}
-        if others:
-            return shared, None
-    else:  # The prompt is the whole words that all of them begin with.
-        shared = re.sub(r"\s*\S*\Z", "", os.path.commonprefix(texts))
-    return shared or None, [text[len(shared) :] for text in texts]
+def ending_once(ids: list[int], end: int) -> list[int]:
+    return ids if ids[-1:] == [end] else [*ids, end]
 
 
-def split_chats(prompt: Any, chats: list[list[dict]]) -> tuple[Any, Any]:
-    """The last message of each chat is its response. Any before it belong to the prompt."""
-    earlier = chats[0][:-1]
-    if any(chat[:-1] != earlier for chat in chats):
-        return prompt, None
-    if earlier:
-        follows_prompt = is_chat(prompt) and earlier[: len(prompt)] != prompt
-        prompt = prompt + earlier if follows_prompt else earlier
-    return as_chat(prompt), [chat[-1]["content"] for chat in chats]
-
-
-def encode_comparison(
-    cfg: Any, tokenizer: Any, where: str, prompt: Any, texts: list, tools: Any = None
-) -> tuple[list[int], list]:
-    """Encode a prompt and its responses as a policy with this tokenizer would have written them."""
-    usable = is_chat(prompt) or isinstance(prompt, str) and prompt.strip()
-    require(usable, f"{where}: the prompt is {prompt!r:.80}. Give text or chat messages, or set --prompt_column.")
-    require(tokenizer.eos_token or not cfg.append_eos, f"{cfg.model} has no EOS token. Set --append_eos false.")
-    responses = []
-    for text in texts:
-        if isinstance(text, (int, float)) and not math.isnan(text):  # 42 or true may stand unquoted.
-            text = json.dumps(text)
-        require(isinstance(text, str), f"{where}: a response is missing. Each must be text or messages.")
-        # [N+3] GPT-2's tokens carry their space with them: a policy writes " great", which is not "great".
-        if cfg.leading_space and isinstance(prompt, str):
-            text = with_leading_space(tokenizer, prompt, text)
-        ids = encode_response(tokenizer, prompt, text[-most_characters(cfg.max_length) :])
-        # [N+3, N+12] A policy's response ends with EOS and is scored there, so that is where to train the score.
-        responses.append(end_with_one_eos(tokenizer, ids) if cfg.append_eos else ids)
-    tools = read_tools(tools)
-    has_calls = any(message.get("tool_calls") for message in as_chat(prompt))
-    writes_tools = is_chat(prompt) and tokenizer.chat_template
-    remedy = "Give chats and a model with a chat template, or write them in the text."
-    require(writes_tools or not (tools or has_calls), f"{where}: `tools` or `tool_calls` would be lost. {remedy}")
-    return encode_prompt(tokenizer, prompt, cfg.max_length, tools), responses
-
-
-def encode_prompt(tokenizer: Any, prompt: Any, max_length: int, tools: Any = None) -> list[int]:
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, max_length: int, tools: list | None = None) -> list[int]:
     """Encode a prompt for a model of rewards.py, in training and in use. A very long one keeps its end."""
     if isinstance(prompt, str):
         text = prompt
@@ -186,14 +215,14 @@ def encode_prompt(tokenizer: Any, prompt: Any, max_length: int, tools: Any = Non
     return tokenizer.encode(text[-most_characters(max_length) :], add_special_tokens=add_special_tokens, verbose=False)
 
 
-def with_leading_space(tokenizer: Any, prompt: str, response: str) -> str:
+def with_leading_space(prompt: str, response: str) -> str:
     """Put a space between a prompt and its response, unless there is one."""
     if prompt[-1:].isspace() or not response[:1].strip():
         return response
     return " " + response
 
 
-def encode_response(tokenizer: Any, prompt: Any, response: str) -> list[int]:
+def encode_response(tokenizer: Tokenizer, prompt: Prompt, response: str) -> list[int]:
     """Return the ids that a response has after its prompt. Alone, some tokenizers would put a space before it."""
     if tokenizer.eos_token and response.rstrip().endswith(tokenizer.eos_token):  # A template may add a line break.
         response = response.rstrip()
@@ -205,10 +234,6 @@ def encode_response(tokenizer: Any, prompt: Any, response: str) -> list[int]:
     if whole[: len(start)] == start and len(whole) > len(start):
         return whole[len(start) :]
     return encode(tokenizer, response)  # One token spans both, and no policy could have written that.
-
-
-def end_with_one_eos(tokenizer: Any, ids: list[int]) -> list[int]:
-    return ids if ids[-1:] == [tokenizer.eos_token_id] else [*ids, tokenizer.eos_token_id]
 
 
 def split_by_prompt(rows: list[Comparison], size: int) -> tuple[list[Comparison], list[Comparison]]:

@@ -1,18 +1,15 @@
 """Finding the tokens, and the text, that end a turn."""
 
-from contextlib import suppress
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf_support.console import require
 from rlhf_support.data.prompt_ids import one_token
-from rlhf_support.data.templates import encode, has_chats, render, special_tokens
+from rlhf_support.data.templates import end_of_turn, has_chats
 from rlhf_support.models.loading import check_embeddings
 from rlhf_support.protocols import AnyRun
-from rlhf_support.rollouts import Rollout, as_chat, in_last_turn
+from rlhf_support.rollouts import Rollout, in_last_turn
 
 
 def find_stop_ids(run: AnyRun) -> Tensor:
@@ -39,15 +36,6 @@ def declared_eos_ids(run: AnyRun) -> list[int]:
     places = [run.tokenizer, run.policy.config, run.policy.generation_config]
     declared = [getattr(place, "eos_token_id", None) for place in places]
     return [int(token) for entry in declared if entry is not None for token in np.ravel(entry)]
-
-
-def end_of_turn(tokenizer: Any) -> list[int]:
-    """Return the special token, if any, that the template writes after an answer. Some models do not declare it."""
-    with suppress(Exception):
-        text = render(tokenizer, [*as_chat("Hello"), {"role": "assistant", "content": "Goodbye"}])
-        special = special_tokens(tokenizer).keys() - {tokenizer.unk_token_id}
-        return [token for token in encode(tokenizer, text.split("Goodbye")[1]) if token in special][:1]
-    return []
 
 
 def has_stop_text(run: AnyRun, turn: list[int]) -> bool:

@@ -9,16 +9,16 @@ from datetime import date
 from typing import Any
 
 from rlhf_support.console import InputError, require
-from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rollouts import Example, as_chat, went_as_chat
+from rlhf_support.protocols import AnyRun, DataSettings, Tokenizer
+from rlhf_support.rollouts import Example, Message, Row, as_chat, went_as_chat
 
 
-def encode(tokenizer: Any, text: str) -> list[int]:
+def encode(tokenizer: Tokenizer, text: str) -> list[int]:
     """Return the ids of a text, with no special tokens added."""
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
-def special_tokens(tokenizer: Any) -> dict[int, str]:
+def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
     return {i: str(token) for i, token in tokenizer.added_tokens_decoder.items() if token.special}
 
 
@@ -27,22 +27,21 @@ def has_chats(run: AnyRun, examples: Sequence[Example] = ()) -> bool:
     return any(went_as_chat(example) or example.preformatted for example in examples or run.train_set)
 
 
-def write_chat(cfg: AnyConfig, tokenizer: Any, messages: list[dict], columns: dict, num_replies: int = 0) -> str:
-    """Return a chat as the policy reads it, up to its next words. A turn that it has begun is continued."""
-    require(tokenizer.chat_template, f"{cfg.model} has no chat template. Use plain prompts or an instruct model.")
+def write_chat(
+    cfg: DataSettings, tokenizer: Tokenizer, messages: list[Message], columns: Row, num_replies: int = 0, **ending: bool
+) -> str:
+    """Return a chat as the policy reads it, up to its next words. Unless `ending` says otherwise, a prefill goes on."""
+    remedy = "Use plain prompts or an instruct model."
+    require(tokenizer.chat_template, f"{tokenizer.name_or_path} has no chat template. {remedy}")
     begun = cfg.chat_template_kwargs.get("continue_final_message", messages[-1]["role"] == "assistant")
-    kwargs = {"add_generation_prompt": not begun, "continue_final_message": begun} | cfg.chat_template_kwargs
-    if not cfg.legacy_prompts:
-        kwargs["tools"] = read_tools(columns.get("tools")) or kwargs.get("tools")
-
-    template = tokenizer.get_chat_template(kwargs.pop("chat_template", None), kwargs.get("tools"))
+    kwargs = {"add_generation_prompt": not begun, "continue_final_message": begun} | cfg.chat_template_kwargs | ending
+    kwargs["tools"] = read_tools(columns.get("tools")) or kwargs.get("tools")
+    template = tokenizer.get_chat_template(kwargs.pop("chat_template", None), kwargs["tools"])
     kwargs["chat_template"] = with_fixed_date(cfg, template)
-    if cfg.legacy_prompts:
-        return render(tokenizer, messages, **kwargs)
     return apply_template(tokenizer, messages, num_replies, **kwargs)
 
 
-def with_fixed_date(cfg: AnyConfig, template: str) -> str:
+def with_fixed_date(cfg: DataSettings, template: str) -> str:
     """Some templates write the date. It is fixed for the run, so that the prompts are the same on another day."""
 
     def the_date(call: re.Match) -> str:
@@ -51,36 +50,37 @@ def with_fixed_date(cfg: AnyConfig, template: str) -> str:
     return re.sub(r"""strftime_now\( *(['"])(?P<format>.*?)\1 *\)""", the_date, template)
 
 
-def read_tools(tools: Any) -> list[dict] | None:
+def read_tools(tools: object) -> list[dict] | None:
     """Return the tools in a row's `tools` column."""
-    with suppress(TypeError, ValueError):
-        tools = json.loads(tools)  # Many data sets store them as JSON text.
+    with suppress(ValueError):
+        tools = json.loads(tools) if isinstance(tools, str) else tools  # Many data sets store them as JSON text.
     if not tools:
         return None
-    is_schemas = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
-    require(is_schemas, f"The column `tools` holds {tools!r:.80}. Give a list of JSON schemas, or rename the column.")
-    return tools
+    if isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools):
+        return tools
+    raise InputError(f"The column `tools` holds {tools!r:.80}. Give a list of JSON schemas, or rename the column.")
 
 
 class TemplateError(InputError):
     """A chat template refuses some messages, or leaves a part of them out."""
 
-    def __init__(self, fault: str) -> None:
+    def __init__(self, fault: str, kind: str) -> None:
         super().__init__(f"{fault}. Change the messages, or the model.")
         self.fault = fault
+        self.kind = kind  # the fault without its details, for counting the rows that share it
 
 
-def render(tokenizer: Any, messages: list[dict], **kwargs: Any) -> str:
+def render(tokenizer: Tokenizer, messages: list[dict], **kwargs: Any) -> str:
     # A template would print a missing content as "None", and take `tool_calls: null` for a call.
     filled = [{"content": ""} | {k: v for k, v in message.items() if v is not None} for message in messages]
     try:
         return tokenizer.apply_chat_template(filled, tokenize=False, **kwargs)
     except Exception as error:
         fault = f"The chat template of {tokenizer.name_or_path} refuses {messages!r:.200}"
-        raise TemplateError(f"{fault}: {error!s:.200}") from error
+        raise TemplateError(f"{fault}: {error!s:.200}", f"refuses it ({error!s:.200})") from error
 
 
-def apply_template(tokenizer: Any, messages: list[dict], num_replies: int = 0, **kwargs: Any) -> str:
+def apply_template(tokenizer: Tokenizer, messages: list[dict], num_replies: int = 0, **kwargs: Any) -> str:
     """Return messages as text, with the chat template's markers. All that goes in must come out.
 
     The last `num_replies` messages are an environment's. They must come out after the turn that they answer.
@@ -97,7 +97,9 @@ def apply_template(tokenizer: Any, messages: list[dict], num_replies: int = 0, *
     after_answered = written.rpartition(f"TAG{answered}_")[2]
     for tag, (place, part) in parts.items():
         if tag not in (after_answered if place > answered else written):
-            raise TemplateError(f"The chat template of {tokenizer.name_or_path} leaves out {part}")
+            raise TemplateError(
+                f"The chat template of {tokenizer.name_or_path} leaves out {part}", "drops a part of it"
+            )
     return text
 
 
@@ -148,7 +150,7 @@ class Markers:
     special: list[str]  # the tokenizer's special tokens
 
 
-def template_markers(tokenizer: Any) -> Markers | None:
+def template_markers(tokenizer: Tokenizer) -> Markers | None:
     with suppress(InputError):  # It may have no template.
         text = render(tokenizer, as_chat("Hello"), add_generation_prompt=True)
         hand_over = text.rpartition("Hello")[2].strip()
@@ -160,3 +162,19 @@ def template_markers(tokenizer: Any) -> Markers | None:
 def holds_template(markers: Markers | None, text: str) -> bool:
     """Say whether the chat template has been applied to a text already."""
     return markers is not None and markers.hand_over in text and any(token in text for token in markers.special)
+
+
+def wants_template(cfg: DataSettings, tokenizer: Tokenizer, markers: Markers | None, text: str) -> bool:
+    """Say whether a plain prompt is to be sent as a chat. One that begins with BOS has been given its form already."""
+    asked = bool(tokenizer.chat_template) if cfg.chat_template is None else cfg.chat_template
+    has_bos = tokenizer.bos_token and text.startswith(tokenizer.bos_token)
+    return asked and not has_bos and not holds_template(markers, text)
+
+
+def end_of_turn(tokenizer: Tokenizer) -> list[int]:
+    """Return the special token, if any, that the template writes after an answer. Some models do not declare it."""
+    with suppress(Exception):
+        text = render(tokenizer, [*as_chat("Hello"), {"role": "assistant", "content": "Goodbye"}])
+        special = special_tokens(tokenizer).keys() - {tokenizer.unk_token_id}
+        return [token for token in encode(tokenizer, text.split("Goodbye")[1]) if token in special][:1]
+    return []

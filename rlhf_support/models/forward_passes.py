@@ -9,13 +9,13 @@ from transformers.modeling_outputs import BaseModelOutput
 from rlhf_support.console import require
 from rlhf_support.models.loading import decoder_prefix
 from rlhf_support.models.speed import make_room
-from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rollouts import Rollout, pad
+from rlhf_support.protocols import AnyConfig, AnyRun, Model
+from rlhf_support.rollouts import Rollout, Row, pad
 
 NO_LOGITS = torch.zeros(1, 1, dtype=torch.bool)
 
 
-def predict(model: Any, inputs: dict[str, Any], wanted: Tensor | None = None) -> tuple[Any, Tensor, Any]:
+def predict(model: Model, inputs: Row, wanted: Tensor | None = None) -> tuple[Any, Tensor, Any]:
     """Run a model. `wanted` [B, W] picks among its last W positions; without it, each row's last one is taken.
 
     Returns the logits there [N, V], the hidden states of all W [B, W, D], and the model's whole output.
@@ -42,7 +42,7 @@ def predict(model: Any, inputs: dict[str, Any], wanted: Tensor | None = None) ->
     return output.logits[0].float(), seen[0], output
 
 
-def adapt_inputs(run: AnyRun, model: Any, ids: Tensor, mask: Tensor, positions: Tensor, fed: Tensor) -> dict[str, Any]:
+def adapt_inputs(run: AnyRun, model: Model, ids: Tensor, mask: Tensor, positions: Tensor, fed: Tensor) -> Row:
     """Turn rows of prompt and response, which end in the response tokens `fed`, into this model's keywords."""
     # A critic or reference may have a shorter table of embeddings than the policy, whose last ids are unused.
     ids = ids.clamp(max=len(model.get_input_embeddings().weight) - 1)
@@ -62,7 +62,7 @@ def adapt_inputs(run: AnyRun, model: Any, ids: Tensor, mask: Tensor, positions: 
     return {"use_cache": False} | inputs
 
 
-def can_share_prompts(cfg: AnyConfig, model: Any) -> bool:
+def can_share_prompts(cfg: AnyConfig, model: Model) -> bool:
     # A cache cannot carry the gradient if checkpointing would write to it a second time, or if it holds a
     # recurrent state that is overwritten in place. An encoder-decoder keeps its prompt in the encoder.
     if not cfg.share_prompts or cfg.activation_checkpointing or model.config.is_encoder_decoder:
@@ -71,7 +71,7 @@ def can_share_prompts(cfg: AnyConfig, model: Any) -> bool:
     return set(layer_types) <= {"full_attention", "sliding_attention"}
 
 
-def share_prompts(model: Any, inputs: dict[str, Any], shared: int) -> dict[str, Any]:
+def share_prompts(model: Model, inputs: Row, shared: int) -> Row:
     """Return inputs with the same result, in which neighbouring rows compute their first `shared` columns once."""
     # Prompt tokens cannot see the response, so their keys and values are the same for every response. We compute
     # them for one row and repeat them. Autograd treats that like any indexing, and adds the gradients up.
@@ -91,7 +91,7 @@ def share_prompts(model: Any, inputs: dict[str, Any], shared: int) -> dict[str, 
 class Reader:
     """Feeds the policy its own tokens, one at a time. Its state stays on the policy's device until `result`."""
 
-    def __init__(self, run: AnyRun, batch: Rollout, inputs: dict[str, Any]) -> None:
+    def __init__(self, run: AnyRun, batch: Rollout, inputs: Row) -> None:
         """`inputs` are the model's keywords for the prompts."""
         self.batch = batch
         self.model = run.policy
@@ -153,7 +153,7 @@ class Reader:
         return self.batch.with_columns(response_ids=self.ids.cpu(), sampled=self.sampled.cpu(), logprobs=logprobs)
 
 
-def classify(model: Any, rows: list[list[int]], **more: list[list[int]]) -> Tensor:
+def classify(model: Model, rows: list[list[int]], **more: list[list[int]]) -> Tensor:
     """Return a sequence classifier's logits [B, labels] for lists of ids."""
     ids, mask = pad(rows)
     ids = ids.clamp(max=len(model.get_input_embeddings().weight) - 1)  # A policy's table may have unused ids.

@@ -1,10 +1,9 @@
-"""Loading, copying and saving models, and refusing those that would be trained wrongly."""
+"""Loading and copying models, and refusing those that would be trained wrongly."""
 
 import copy
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,11 @@ import transformers
 from torch import Tensor, nn
 
 from rlhf_support.console import InputError, require, say, world_size
-from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.safe_writing import model_folder, saved_when
+from rlhf_support.models.saving import model_folder, saved_when
+from rlhf_support.protocols import AnyConfig, AnyRun, Model, Tokenizer
 
 
-def load(auto_class: Any, name: Any, **kwargs: Any) -> Any:
+def load(auto_class: Any, name: str | Path, **kwargs: object) -> Any:
     """Call `from_pretrained`, with no remote code and a short error."""
     name = model_folder(name)
     needed = "tokenizer_config.json" if auto_class is transformers.AutoTokenizer else "config.json"
@@ -32,7 +31,7 @@ def load(auto_class: Any, name: Any, **kwargs: Any) -> Any:
         raise InputError(f"Cannot load {name}: {str(error).strip().splitlines()[0]} {remedy}") from error
 
 
-def load_model(auto_class: Any, name: str, device: torch.device, new_head: bool = False, **kwargs: Any) -> Any:
+def load_model(auto_class: Any, name: str, device: torch.device, new_head: bool = False, **kwargs: Any) -> Model:
     """Load a model in eval mode. It is float32 whatever was stored."""
     quantised = getattr(load(transformers.AutoConfig, name), "quantization_config", None)
     require(not quantised, f"{name} has quantised weights, which are not supported. Give the original model.")
@@ -53,7 +52,7 @@ def load_model(auto_class: Any, name: str, device: torch.device, new_head: bool 
     return place(copy.deepcopy(model) if device.type == "cpu" else model, device)
 
 
-def place(model: Any, device: torch.device) -> Any:
+def place(model: Model, device: torch.device) -> Model:
     # On a GPU the library may swap layers for kernels from the hub, and some of those have no backward pass.
     for module in model.modules():
         if getattr(module, "use_kernels", False):
@@ -78,13 +77,13 @@ def pick_device(name: str) -> torch.device:
         raise InputError(f"--device {name} is not available here. Use auto or cpu.") from error
 
 
-def load_policy(cfg: AnyConfig, device: torch.device) -> Any:
+def load_policy(cfg: AnyConfig, device: torch.device) -> Model:
     seq2seq = load(transformers.AutoConfig, cfg.model).is_encoder_decoder
     auto_class = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     return load_model(auto_class, cfg.model, device)
 
 
-def check_object(model: Any) -> None:
+def check_object(model: Model) -> None:
     """Refuse a user's model or reward model if our passes and copies would silently compute something else."""
     for adapter in getattr(model, "peft_config", {}).values():
         # These put tokens of their own before the prompt, which our positions and caches know nothing of.
@@ -95,7 +94,7 @@ def check_object(model: Any) -> None:
     require(not quantised, "Quantised and FP8 weights are not supported. Load the model in bfloat16 or float32.")
 
 
-def take_policy(cfg: AnyConfig, model: Any, device: torch.device) -> Any:
+def take_policy(cfg: AnyConfig, model: Model, device: torch.device) -> Model:
     """Make a user's model object ready to train, in place."""
     check_object(model)
     merged = any(getattr(module, "merged", False) for module in model.modules())
@@ -108,7 +107,7 @@ def take_policy(cfg: AnyConfig, model: Any, device: torch.device) -> Any:
     return model
 
 
-def load_reference(run: AnyRun) -> Any:
+def load_reference(run: AnyRun) -> Model:
     """Return a frozen copy of --reference_model, or else of the policy as it is now."""
     name = run.cfg.reference_model
     if not name:
@@ -120,7 +119,7 @@ def load_reference(run: AnyRun) -> Any:
     return frozen_copy(run.cfg, reference)
 
 
-def frozen_copy(cfg: AnyConfig, model: Any) -> Any:
+def frozen_copy(cfg: AnyConfig, model: Model) -> Model:
     """Copy a model, in bfloat16 under --bf16. Weights that were frozen already share their memory if they can."""
     dtype = torch.bfloat16 if cfg.bf16 else torch.float32
     # `deepcopy` takes a table of what has been copied already, by id. We fill it with the weights that we want.
@@ -130,42 +129,28 @@ def frozen_copy(cfg: AnyConfig, model: Any) -> Any:
     return copy.deepcopy(model, copied).eval()
 
 
-@contextmanager
-def swapped(table: dict, **values: Any) -> Iterator[None]:
-    """Put some values into a dict, such as an object's attributes, inside this block only."""
-    before = {name: table[name] for name in values if name in table}
-    table.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before:
-            del table[name]
-        table.update(before)
-
-
-def save_model(model: Any, tokenizer: Any, update: int, folder: Path) -> None:
-    # The library loads generation settings that it then refuses to save, so they are written apart. It would also
-    # leave out weights that it takes to be fixed, such as Marian's positions, although they were trained.
-    with swapped(vars(model), generation_config=transformers.GenerationConfig(), _keys_to_ignore_on_save=None):
-        model.save_pretrained(folder)
-    model.generation_config.to_json_file(folder / "generation_config.json")
-    tokenizer.save_pretrained(folder)
-    (folder / "update.txt").write_text(f"{update}\n")
-
-
-def context_length(model: Any) -> int:
+def context_length(model: Model) -> int:
     """Return the most tokens that a model can read."""
-    # A model that can also see images, such as Gemma 3, keeps this in the config of its text part.
-    limit = getattr(model.config, "max_position_embeddings", sys.maxsize)
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", limit)
     # RoBERTa numbers its positions from just after its pad id, so it has fewer than its config says.
     for name, module in model.named_modules():
         if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
-            return limit - module.padding_idx - 1
-    return limit
+            return declared_context(model.config) - module.padding_idx - 1
+    return declared_context(model.config)
 
 
-def check_context(cfg: AnyConfig, model: Any, prompt_length: int) -> None:
+def declared_context(config: transformers.PreTrainedConfig) -> int:
+    # A model that can also see images, such as Gemma 3, keeps this in the config of its text part.
+    limit = getattr(config, "max_position_embeddings", sys.maxsize)
+    return getattr(config.get_text_config(), "max_position_embeddings", limit)
+
+
+def is_copy(model: Model, other: Model) -> bool:
+    """Say whether one model is a copy of another that has not been trained since, and has no dropout."""
+    pairs = zip(model.parameters(), other.parameters(), strict=True)
+    return not model.training and model.config == other.config and all(a.to(b.dtype).equal(b) for a, b in pairs)
+
+
+def check_context(cfg: AnyConfig, model: Model, prompt_length: int) -> None:
     needed = prompt_length + cfg.response_length
     if model.config.is_encoder_decoder:
         needed = max(prompt_length, len(decoder_prefix(model)) + cfg.response_length - 1)
@@ -174,7 +159,7 @@ def check_context(cfg: AnyConfig, model: Any, prompt_length: int) -> None:
     require(needed <= limit, f"Texts need {needed} positions, but the model has {limit}. {remedy}")
 
 
-def check_embeddings(model: Any, tokenizer: Any, rows: Iterable[list[int]]) -> None:
+def check_embeddings(model: Model, tokenizer: Tokenizer, rows: Iterable[list[int]]) -> None:
     """Refuse texts with a token that was added to the tokenizer, and not to the model."""
     size = len(model.get_input_embeddings().weight)
     added = [i for i in {i for ids in rows for i in ids if i >= size} if i < len(tokenizer)]
@@ -182,7 +167,7 @@ def check_embeddings(model: Any, tokenizer: Any, rows: Iterable[list[int]]) -> N
     require(not added, f"{fault} Call resize_token_embeddings(len(tokenizer)) on that model.")
 
 
-def check_rotary_scaling(cfg: AnyConfig, model: Any, prompt_lengths: list[int]) -> None:
+def check_rotary_scaling(cfg: AnyConfig, model: Model, prompt_lengths: list[int]) -> None:
     """Phi-3 encodes all positions differently once a text passes a certain length. Its cache is then out of date."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
@@ -194,7 +179,7 @@ def check_rotary_scaling(cfg: AnyConfig, model: Any, prompt_lengths: list[int]) 
         require(not crossed, f"The model's rotary scaling changes after {switch} tokens. {remedy}")
 
 
-def decoder_prefix(model: Any) -> Tensor:
+def decoder_prefix(model: Model) -> Tensor:
     """Return the ids that start an encoder-decoder's output. BART's are EOS then BOS: neither is response."""
     settings = model.generation_config
     start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id

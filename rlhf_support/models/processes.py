@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from tqdm import tqdm
 
 from rlhf_support.console import rank, require, say, world_size
 from rlhf_support.models.loading import pick_device
-from rlhf_support.models.speed import keep_freed_memory, speed_ups
+from rlhf_support.models.speed import keep_freed_memory, speed_ups, without_cudnn_attention
 from rlhf_support.protocols import AnyConfig, AnyRun
 from rlhf_support.rollouts import Rollout, average, concatenate, random_for
 
@@ -29,7 +30,8 @@ def start_processes(cfg: AnyConfig) -> torch.device:
         torch.cuda.set_device(device)
     if world_size() > 1 and not dist.is_initialized():
         # A process may wait long for another's rollout. If one fails, torchrun ends the others at once anyway.
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=1))
+        backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"  # Windows has no NCCL.
+        dist.init_process_group(backend, timeout=timedelta(days=1))
     return device
 
 
@@ -52,7 +54,7 @@ def same_random_numbers(device: torch.device) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
-def gather(items: list[Any]) -> list[Any]:
+def gather(items: list) -> list:
     """Join every process's list, in order."""
     lists = [items] * world_size()
     if world_size() > 1:
@@ -60,7 +62,7 @@ def gather(items: list[Any]) -> list[Any]:
     return concatenate(lists)
 
 
-def require_same(value: Any, message: str) -> None:
+def require_same(value: object, message: str) -> None:
     """Stop unless every process has the same value."""
     require(all(other == value for other in gather([value])), message)
 
@@ -86,9 +88,12 @@ def my_share(rollout: Rollout, size: int, whole_groups: bool = False) -> list[Ro
 
 
 @torch.no_grad()
-def share_rows(function: Callable[[Rollout], Any], rollout: Rollout, size: int, whole_groups: bool = False) -> Any:
+def share_rows(function: Callable, rollout: Rollout, size: int, whole_groups: bool = False, bar: bool = False) -> Any:
     """Compute `function(rollout)` without gradient, `size` rows at a time, shared among the processes."""
-    return concatenate(gather([function(batch) for batch in my_share(rollout, size, whole_groups)]))
+    batches = my_share(rollout, size, whole_groups)
+    progress = tqdm(batches, "held out", unit="batch", leave=False, disable=not bar or rank() > 0)
+    with without_cudnn_attention():
+        return concatenate(gather([function(batch) for batch in progress]))
 
 
 def map_rows(run: AnyRun, function: Callable[[Rollout], Any], rollout: Rollout, size: int = 0) -> Any:
@@ -97,7 +102,7 @@ def map_rows(run: AnyRun, function: Callable[[Rollout], Any], rollout: Rollout, 
     # can read what the environment has kept.
     whole_groups = run.environment is not None
     with speed_ups(run):
-        return share_rows(function, rollout, size or run.cfg.micro_batch_size, whole_groups)
+        return share_rows(function, rollout, size or run.cfg.micro_batch_size, whole_groups, run.show_progress)
 
 
 def make_optimizer(cfg: AnyConfig, model: nn.Module) -> torch.optim.Optimizer:
@@ -109,7 +114,7 @@ def make_optimizer(cfg: AnyConfig, model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(weights, cfg.learning_rate, eps=cfg.adam_eps, weight_decay=cfg.weight_decay, fused=True)
 
 
-def optimized_weights(run: AnyRun) -> list[Any]:
+def optimized_weights(run: AnyRun) -> list:
     return [weight for group in run.optimizer.param_groups for weight in group["params"] if weight.grad is not None]
 
 

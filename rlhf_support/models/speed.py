@@ -15,17 +15,40 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlhf_support.models.loading import swapped
 from rlhf_support.protocols import AnyConfig, AnyRun
 
 LARGE_VOCABULARY = 30_000
 
 
 @contextmanager
+def swapped(table: dict, **values: object) -> Iterator[None]:
+    """Put some values into a dict, such as an object's attributes, inside this block only."""
+    before = {name: table[name] for name in values if name in table}
+    table.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before:
+            del table[name]
+        table.update(before)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """On an H100 PyTorch prefers cuDNN's attention, which makes a plan for each new shape. Sampling has many shapes."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
 def speed_ups(run: AnyRun) -> Iterator[None]:
     """Make the run's models faster and leaner, inside this block only."""
     models = [value for value in vars(run).values() if isinstance(value, nn.Module) and hasattr(value, "config")]
-    with ExitStack() as undo:
+    with without_cudnn_attention(), ExitStack() as undo:
         for module in nn.ModuleList(models).modules():
             # Under --bf16 a pass uses rounded copies of the weights, so it is exactly that of a frozen bfloat16
             # model, and the first KL is 0. The gradient flows back through the rounding to the float32 weights.
@@ -100,7 +123,7 @@ class RoomyLayer(transformers.DynamicLayer):
         self.key_room = self.keys
         self.value_room = self.values
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
         end = start + keys.shape[2]
         rows_have_left = len(self.key_room) != len(keys)
@@ -114,7 +137,7 @@ class RoomyLayer(transformers.DynamicLayer):
         return self.keys, self.values
 
 
-def make_room(key_values: Any) -> None:
+def make_room(key_values: transformers.Cache) -> None:
     """Prepare the cache of some prompts for adding one token at a time."""
     for i, layer in enumerate(getattr(key_values, "layers", [])):
         if type(layer) is transformers.DynamicLayer and layer.is_initialized:

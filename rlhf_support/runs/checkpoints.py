@@ -6,23 +6,24 @@ import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 from torch import nn
 
-from rlhf_support.console import InputError, require
+from rlhf_support.console import InputError, require, say
+from rlhf_support.protocols import AnyRun, Model
+from rlhf_support.rollouts import Example, Row
+from rlhf_support.runs.older_runs import may_be_read_otherwise
 from rlhf_support.safe_writing import write_then_rename
-from rlhf_support.scoring.user_functions import name_of
-from rlhf_support.protocols import AnyRun
 from rlhf_support.scoring.reward_models import RewardModel
-from rlhf_support.rollouts import Example
+from rlhf_support.scoring.user_functions import name_of
 
 CHECKPOINT = "checkpoint.safetensors"
+READER = 1  # Raise this, and add to `may_be_read_otherwise`, if the same data comes to give other prompts.
 
 
-def save_checkpoint(run: AnyRun, folder: Path, notes: dict[str, Any]) -> None:
+def save_checkpoint(run: AnyRun, folder: Path, notes: Row) -> None:
     """Save each trained weight with its optimiser's state, the numbers in `Run`, and the caller's `notes`."""
     tensors = {}
     for name, weight in stored_weights(run).items():
@@ -36,7 +37,7 @@ def save_checkpoint(run: AnyRun, folder: Path, notes: dict[str, Any]) -> None:
     write_then_rename(folder / CHECKPOINT, write)
 
 
-def load_checkpoint(run: AnyRun, folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
+def load_checkpoint(run: AnyRun, folder: Path, identity: Row) -> Row:
     """Restore what `save_checkpoint` saved, if it is from a run of this `identity`. Return its notes."""
     weights = stored_weights(run)
     try:
@@ -45,7 +46,7 @@ def load_checkpoint(run: AnyRun, folder: Path, identity: dict[str, Any]) -> dict
             stored = {key: file.get_slice(key).get_shape() for key in file.keys() if key.endswith("/weight")}
             ours = {f"{name}/weight": list(weight.shape) for name, weight in weights.items()}
             require(stored == ours, f"{folder} trained other weights of the model. Restore them, or start a new run.")
-            refuse_another_run(folder, state, identity)
+            refuse_another_run(run, folder, state, identity)
 
             for key in file.keys():
                 name, kind = key.split("/")
@@ -72,21 +73,31 @@ def stored_weights(run: AnyRun) -> dict[str, nn.Parameter]:
     return {name: weights[name] for name in names}
 
 
-def identify(run: AnyRun) -> dict[str, Any]:
+def identify(run: AnyRun) -> Row:
     """Summarise what a run depends on besides its settings and its checkpoint. Call this before training."""
     return {
         "fingerprint": fingerprint(run),
         "held_out": data_checksum(run.eval_set),
-        "starting_weights": weights_checksum(run),
+        "starting_weights": weights_checksum(run.policy, *judges(run)),
+        "reader": READER,
         "environment": None if run.environment is None else name_of(run.environment),
         "model_settings": model_settings(run.policy),
     }
 
 
-def refuse_another_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
+def refuse_another_run(run: AnyRun, folder: Path, saved: Row, now: Row) -> None:
     """Compare two results of `identify`. What an earlier release did not record is taken on trust."""
     saved.setdefault("environment", None)
+    is_older = saved.get("reader") != READER
     saved = now | saved
+    prompts = {key: now[key] for key in ("fingerprint", "held_out") if saved[key] != now[key]}
+    if prompts and is_older and may_be_read_otherwise(run):
+        rewards = json.loads((folder / "config.json").read_text()).get("reward_names", list(run.rewards))
+        require(rewards == list(run.rewards), f"{folder} had the rewards {rewards}. Restore them, or start a new run.")
+        say(
+            "This release encodes some of the run's prompts differently, or the data was edited. It goes on in today's way."
+        )
+        saved |= prompts
     meanings = {
         "fingerprint": "other prompts or rewards",
         "held_out": "other held-out prompts, as from an edited --eval_dataset",
@@ -106,7 +117,7 @@ def fingerprint(run: AnyRun) -> int:
     return data_checksum(run.train_set, start=zlib.crc32(repr(list(run.rewards)).encode()))
 
 
-def without_address(value: Any) -> str:
+def without_address(value: object) -> str:
     """Describe an object in words that are the same in every process."""
     if isinstance(value, (set, frozenset)) and any(isinstance(item, str) for item in value):  # Their order varies.
         value = sorted(map(str, value))
@@ -121,25 +132,27 @@ def data_checksum(examples: list[Example], start: int = 0, describe: Callable = 
     return checksum
 
 
-def weights_checksum(run: AnyRun) -> int:
-    """Summarise the weights that a checkpoint cannot bring back: the reference's, and the reward models'."""
-    frozen = [weight for weight in run.policy.parameters() if not weight.requires_grad]
-    weights = frozen or list(run.policy.parameters())
+def judges(run: AnyRun) -> list[Model]:
+    """Return the frozen models that a run was given: its reward models, and then any --reference_model."""
     models = [reward.model for reward in run.rewards.values() if isinstance(reward, RewardModel)]
-    if run.cfg.reference_model:
-        models.append(run.reference)
+    return [*models, run.reference] if run.cfg.reference_model else models
+
+
+def weights_checksum(*models: Model) -> int:
+    """Summarise the weights that a checkpoint cannot bring back. Adapters on a frozen model are left out."""
     checksum = 0
-    for weight in [*weights, *nn.ModuleList(models).parameters()]:
-        as_bytes = weight.data.cpu().flatten().view(torch.uint8).numpy().data
-        checksum = zlib.crc32(as_bytes, checksum)
+    for model in models:
+        frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+        for weight in frozen or model.parameters():
+            checksum = zlib.crc32(weight.data.cpu().flatten().view(torch.uint8).numpy().data, checksum)
     return checksum
 
 
-def model_settings(model: Any) -> dict[str, Any]:
+def model_settings(model: Model) -> Row:
     """Return what decides a model's output besides its weights: the numbers in its config, and its adapters' scales."""
     config = model.config.get_text_config().to_dict()
     config |= config.get("rope_parameters") or {}
-    settings: dict[str, Any] = {}
+    settings: Row = {}
     for name, value in config.items():
         is_number = type(value) in (int, float) and not name.endswith("_id")
         if is_number or name in ("hidden_act", "activation_function"):

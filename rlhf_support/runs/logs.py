@@ -2,30 +2,28 @@
 
 import json
 import math
-import shlex
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from rlhf_support.runs.checkpoints import CHECKPOINT, identify, load_checkpoint, save_checkpoint
-from rlhf_support.console import rank, require, say, warn
-from rlhf_support.safe_writing import lock, planned_updates, to_json, write_then_rename
-from rlhf_support.models.loading import save_model
-from rlhf_support.models.processes import require_same
+from rlhf_support import models
+from rlhf_support.console import command_line, rank, require, say
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rollouts import Rollout, as_chat, chat_text
-from rlhf_support.runs.run_folder import choose_folder, keep_script, write_settings
+from rlhf_support.rollouts import Prompt, Rollout, Row, as_chat, chat_text
+from rlhf_support.runs.checkpoints import CHECKPOINT, identify, load_checkpoint, save_checkpoint
+from rlhf_support.runs.run_folder import choose_folder, contents, keep_script, write_settings
 from rlhf_support.runs.samples import sample_rows
-from rlhf_support.settings import can_stop
 from rlhf_support.runs.trackers import start_tracker
+from rlhf_support.safe_writing import lock, to_json, write_then_rename
+from rlhf_support.settings import can_stop
 
-LOGS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl")
+LOGS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl", "held_out.jsonl")
 
 
 @dataclass
@@ -33,43 +31,42 @@ class Log:
     """An open run folder. Only the first process writes to it."""
 
     folder: Path
-    identity: dict[str, Any]  # See `identify`.
+    identity: Row  # See `identify`.
     trackers: list[Callable] = field(default_factory=list)
-    progress_bar: Any = None
+    progress_bar: tqdm | None = None
     extended: bool = False  # whether this is a resumed run that has been given more updates
 
 
 @contextmanager
-def open_log(
-    run: AnyRun, requested: AnyConfig, folder: Path, script: str | None, older_runs: dict[str, Any]
-) -> Iterator[Log]:
+def open_log(run: AnyRun, requested: AnyConfig, folder: Path, name: str, script: str | None) -> Iterator[Log]:
     """Start or resume a run folder. When the block ends, save the policy and show what training changed."""
     cfg = run.cfg
     log = Log(folder, identify(run))
+    notes = contents(run)
     with ExitStack() as on_exit:
         if rank() == 0:
             on_exit.enter_context(lock(folder))
             # Another run may have come while this one was loading.
-            choose_folder(replace(requested, output_dir=str(folder)), "", older_runs)
+            choose_folder(replace(requested, output_dir=str(folder)), name)
         log_sizes = {}
         if (folder / CHECKPOINT).exists():
             log_sizes = load_checkpoint(run, folder, log.identity)["log_sizes"]
-            log.extended = 0 < run.updates_done and planned_updates(folder) < cfg.num_updates
+            log.extended = 0 < run.updates_done and models.planned_updates(folder) < cfg.num_updates
         done = run.updates_done
-        require_same(done, f"Put {folder} on a disk that all can see.")
+        models.require_same(done, f"Put {folder} on a disk that all can see.")
         say(f"Run folder: {folder}" + (f", resumed after update {done}" if done else ""))
 
         if rank() == 0:
-            write_settings(run, requested, folder)
+            write_settings(run, requested, f"{name}.py", folder, notes)
             keep_script(script, folder, done)
-            for name in LOGS:  # Rows written after the checkpoint are about to be written again.
-                with open(folder / name, "ab") as file:
-                    file.truncate(min(log_sizes.get(name, 0), file.tell()))
+            for log_name in LOGS:  # Rows written after the checkpoint are about to be written again.
+                with open(folder / log_name, "ab") as file:
+                    file.truncate(min(log_sizes.get(log_name, 0), file.tell()))
             # A user's model object is trained in place. If the run is cut short and given the same object again,
             # only this checkpoint can tell that it is no longer the model that the run began with.
             if run.from_object and done == 0 and cfg.num_updates:
                 save_progress(run, log)
-            log.trackers = [start_tracker(cfg, name, folder, done, on_exit) for name in cfg.report_to]
+            log.trackers = [start_tracker(cfg, tracker, folder, done, on_exit) for tracker in cfg.report_to]
 
         say(f"The first prompt: {run.tokenizer.decode(run.train_set[0].prompt_ids)!r}")
         yield log
@@ -109,22 +106,23 @@ def save_progress(run: AnyRun, log: Log) -> None:
 
 def record(run: AnyRun, log: Log, update: int, rollout: Rollout, metrics: dict[str, float]) -> None:
     """Log an update's samples and metrics."""
-    cfg = run.cfg
     samples = sample_rows(run, rollout, update)
     append(log, "samples.jsonl", samples)
     append(log, "metrics.jsonl", [{"update": update} | metrics])
     track(log, update, metrics)
 
     shown = {name: f"{metrics[f'objective/{name}']:.2f}" for name in ("score", "kl") if f"objective/{name}" in metrics}
-    log.progress_bar.set_postfix(shown, refresh=False)
-    if can_stop(cfg) and not rollout.stopped.any():
-        warn(run, "No response in a rollout stopped. Check --stop_token, --response_length and --chat_template.")
+    if can_stop(run.cfg):
+        shown["truncated"] = f"{int((~rollout.stopped).sum())}/{len(rollout)}"
+    if log.progress_bar is not None:
+        log.progress_bar.set_postfix(shown, refresh=False)
     if update % 10 == 1:
         for row in samples[0], samples[-1]:
             say(f"update {update}, score {row['score']:+.2f}: {brief(row['prompt'])} -> {row['response']!r}")
 
 
-def record_evaluation(log: Log, update: int, row: dict[str, Any]) -> None:
+def record_evaluation(log: Log, update: int, row: Row) -> None:
+    append(log, "held_out.jsonl", [{"update": update} | each for each in getattr(row.get("samples"), "rows", [])])
     append(log, "eval.jsonl", [{"update": update} | row])
     track(log, update, {f"eval/{name}": value for name, value in row.items() if name != "samples"})
     say(f"Held out, after {update} updates: score {row['score']:.2f}, kl {row['kl']:.2f}")
@@ -134,17 +132,32 @@ def finish(run: AnyRun, folder: Path) -> None:
     """Save the policy, and only then show how it has changed, so that nothing can lose it."""
     if run.cfg.num_updates:
         require(any(run.optimizer.state.values()), "No step was taken, so no model is saved. See the warnings.")
-        write_then_rename(folder / "model", partial(save_model, run.policy, run.tokenizer, run.updates_done))
+        if not (folder / "model/update.txt").exists() or models.saved_update(folder) != run.updates_done:
+            write_then_rename(folder / "model", partial(save_policy, run))
     evaluations = [json.loads(line) for line in (folder / "eval.jsonl").read_text().splitlines()]
     if evaluations:
         show_evaluations(evaluations, len(run.eval_set))
+    if run.cfg.num_updates and can_stop(run.cfg):
+        metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        truncated = round(sum(1 - row.get("response/stopped", 1) for row in metrics) * run.cfg.batch_size)
+        limit = f"--response_length {run.cfg.response_length}"
+        say(f"\nIn training, {truncated} of {len(metrics) * run.cfg.batch_size} responses were truncated at {limit}.")
     if run.cfg.num_updates:
         say(f"\nThe trained model is in {folder / 'model'}")
     viewer = "rlhf-view" if shutil.which("rlhf-view") else "python tools/view.py"
-    say(f"To see what the run did: {viewer} {shlex.quote(str(folder))} --output run.html")
+    say(f"To see what the run did: {viewer} {command_line(folder)} --output run.html")
 
 
-def show_evaluations(rows: list[dict[str, Any]], num_prompts: int) -> None:
+def save_policy(run: AnyRun, folder: Path) -> None:
+    """Save the policy so that the library's `generate` stops where training did, if that was at its end of turn."""
+    settings = run.policy.generation_config
+    declared = set(np.ravel([] if settings.eos_token_id is None else settings.eos_token_id).tolist())
+    if run.cfg.stop_token == "eos" and not declared.issuperset(run.stop_ids.tolist()):
+        settings.eos_token_id = run.stop_ids.tolist()
+    models.save_model(run.policy, run.tokenizer, run.updates_done, folder)
+
+
+def show_evaluations(rows: list[Row], num_prompts: int) -> None:
     """Print the first and the last evaluation side by side."""
     shown = {"before": rows[0]}
     if len(rows) > 1:
@@ -161,13 +174,13 @@ def show_evaluations(rows: list[dict[str, Any]], num_prompts: int) -> None:
             say(f"  {when:>6}: {response!r}")
 
 
-def brief(prompt: Any) -> str:
+def brief(prompt: Prompt) -> str:
     """Return the end of a prompt, for printing."""
     text = chat_text(as_chat(prompt)[-1:])
     return repr(text if len(text) <= 80 else "..." + text[-77:])
 
 
-def append(log: Log, name: str, rows: list[dict[str, Any]]) -> None:
+def append(log: Log, name: str, rows: list[Row]) -> None:
     if rank() == 0:
         with open(log.folder / name, "a") as file:
             file.writelines(to_json(row) + "\n" for row in rows)

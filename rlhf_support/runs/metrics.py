@@ -1,14 +1,13 @@
-"""The figures that both trainers report. docs/metrics.md explains them."""
+"""The metrics that both trainers report. docs/metrics.md explains them."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 
-from rlhf_support.scoring.user_functions import response_texts
 from rlhf_support.protocols import AnyRun
-from rlhf_support.rollouts import Rollout, average, policy_tokens
+from rlhf_support.rollouts import Rollout, Row, average, policy_tokens
+from rlhf_support.runs.samples import response_rows
 
 
 def response_metrics(run: AnyRun, rollout: Rollout) -> dict[str, float]:
@@ -44,14 +43,20 @@ def sampler_metrics(run: AnyRun, rollout: Rollout) -> dict[str, float]:
     }
 
 
-def held_out_metrics(run: AnyRun, rollout: Rollout) -> dict[str, Any]:
+class Samples(list):
+    """A few pairs of a prompt and its response, to be shown."""
+
+    rows: list[Row]  # all the responses, for held_out.jsonl
+
+
+def held_out_metrics(run: AnyRun, rollout: Rollout) -> Row:
     """Describe a scored rollout that has `eval_samples` responses to each prompt."""
     n = run.cfg.eval_samples
     # Responses to one prompt are alike, so it is the prompts that count as independent draws.
     by_prompt = rollout.scores.view(-1, n).nanmean(1)
     by_prompt = by_prompt[~by_prompt.isnan()]
     error = by_prompt.std() / math.sqrt(len(by_prompt)) if len(by_prompt) > 1 else math.nan
-    metrics: dict[str, Any] = {"score_error": float(error)}
+    metrics: Row = {"score_error": float(error)}
 
     # A response passes if the first reward is above 0. Those on which that reward has no opinion are left out.
     first_reward = rollout.raw_scores[:, 0].view(-1, n)
@@ -60,8 +65,19 @@ def held_out_metrics(run: AnyRun, rollout: Rollout) -> dict[str, Any]:
         chances = [pass_at_k(judged, passed, min(k, judged)) for judged, passed in counts if judged]
         metrics[f"pass@{k}"] = float(torch.tensor(chances).mean())
 
-    shown = rollout[::n][:6]
-    samples = list(zip([example.prompt for example in shown.examples], response_texts(run, shown), strict=True))
+    if run.cfg.eval_by:
+        kinds = [str(example.columns.get(run.cfg.eval_by)) for example in rollout.examples]
+        for kind in sorted(set(kinds)):
+            means = rollout.raw_scores[[other == kind for other in kinds]].nanmean(0).tolist()
+            metrics |= {
+                f"rewards/{name}/{run.cfg.eval_by}={kind}": x for name, x in zip(run.rewards, means, strict=True)
+            }
+
+    # Prompts that we held out are in a random order. A file may be sorted by topic, so there we spread our six out.
+    rows = response_rows(run, rollout)
+    step = n * max(len(rows) // n // 6, 1) if run.cfg.eval_dataset else n
+    samples = Samples((row["prompt"], row["response"]) for row in rows[::step][:6])
+    samples.rows = rows
     return metrics | response_metrics(run, rollout) | {"samples": samples}
 
 

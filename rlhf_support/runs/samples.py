@@ -1,41 +1,55 @@
 """Turning a rollout into the rows of samples.jsonl."""
 
 import itertools
-from typing import Any
 
+from rlhf_support.protocols import AnyRun, Tokenizer
+from rlhf_support.rollouts import Rollout, Row, last_true
 from rlhf_support.scoring.user_functions import Episode, episodes_of, response_texts
-from rlhf_support.protocols import AnyRun
-from rlhf_support.rollouts import Rollout
 
 
-def sample_rows(run: AnyRun, rollout: Rollout, update: int) -> list[dict[str, Any]]:
+def sample_rows(run: AnyRun, rollout: Rollout, update: int) -> list[Row]:
     """Return a rollout as rows of samples.jsonl, with all that --replay and the viewer need."""
+    rows = [{"update": update} | row for row in response_rows(run, rollout)]
+    group_size = getattr(run.cfg, "num_generations", None)
+    for i, row in enumerate(rows):
+        row["trained_to"] = int(last_true(rollout.mask[[i]])) + 1
+        if group_size:
+            row["group"] = i // group_size
+        if hasattr(rollout, "advantages") and rollout.advantages.dim() == 1:
+            row["advantage"] = float(rollout.advantages[i])
+
+    # Numbers for every token would swell the file, so only the first two rows, the best and the worst get them.
+    scores = rollout.scores.nan_to_num(float(rollout.scores.nanmean()))
+    for i in {0, min(1, len(rows) - 1), int(scores.argmax()), int(scores.argmin())}:
+        rows[i]["tokens"] = token_figures(run, rollout[[i]], rows[i]["response_ids"])
+    return rows
+
+
+def response_rows(run: AnyRun, rollout: Rollout) -> list[Row]:
+    """Return what is logged of every scored response, in training or held out."""
     texts = response_texts(run, rollout)
-    episodes = episodes_of(rollout.with_columns(lengths=rollout.sampled))
     rows = []
-    for i, episode in enumerate(episodes):
+    for i, episode in enumerate(episodes_of(rollout.with_columns(lengths=rollout.sampled))):
         example = episode.example
-        row = {"update": update, "prompt": example.prompt, "response": texts[i], "score": float(rollout.scores[i])}
+        length = int(rollout.lengths[i])
+        row: Row = {"row": i, "prompt": example.prompt, "response": texts[i], "score": float(rollout.scores[i])}
         row |= {"prompt_ids": example.prompt_ids, "response_ids": episode.ids, "response_mask": episode.mask}
-        row |= {"columns": example.columns, "length": int(rollout.lengths[i]), "stopped": episode.stopped}
+        row |= {"columns": example.columns, "length": length, "stopped": episode.stopped}
         row["rewards"] = dict(zip(run.rewards, rollout.raw_scores[i].tolist(), strict=True))
+        if len(episode.ids) > length:
+            row["after_stop"] = run.tokenizer.decode(episode.ids[length:])
         if example.reward_ids != example.prompt_ids:
             row["reward_ids"] = example.reward_ids
         if episode.last_turn:
             row["last_turn"] = episode.last_turn
         if episode.has_environment:
-            row |= {"token_turns": episode.token_turns, "conversation": conversation(run, episode, row["length"])}
+            row |= {"token_turns": episode.token_turns, "conversation": conversation(run, episode, length)}
             row["reply_cut"] = hasattr(rollout, "reply_cut") and bool(rollout.reply_cut[i])
         if hasattr(rollout, "sampler_logprobs"):
             row["sampler_logprobs"] = rollout.sampler_logprobs[i, : len(episode.ids)].tolist()
         if episode.logged["extra"]:
             row["extra"] = episode.logged["extra"]
         rows.append(row)
-
-    # Figures for every token would swell the file, so only the first two rows, the best and the worst get them.
-    scores = rollout.scores.nan_to_num(float(rollout.scores.nanmean()))
-    for i in {0, min(1, len(rows) - 1), int(scores.argmax()), int(scores.argmin())}:
-        rows[i]["tokens"] = token_figures(run, rollout[[i]], episodes[i])
     return rows
 
 
@@ -48,7 +62,7 @@ def conversation(run: AnyRun, episode: Episode, length: int) -> list[dict[str, s
     return stretches
 
 
-def token_figures(run: AnyRun, row: Rollout, episode: Episode) -> dict[str, list]:
+def token_figures(run: AnyRun, row: Rollout, ids: list[int]) -> dict[str, list]:
     """Return the text of each token in a rollout of one row, whether it was trained, and the figures that it has."""
     figures = {}
     if hasattr(row, "advantages"):
@@ -57,13 +71,13 @@ def token_figures(run: AnyRun, row: Rollout, episode: Episode) -> dict[str, list
         figures["kl"] = (row.logprobs - row.ref_logprobs).where(row.mask, 0)
     if hasattr(row, "values"):
         figures |= {"kl": row.kl, "reward": row.rewards, "value": row.values}
-    count = len(episode.ids)
-    texts = token_texts(run.tokenizer, episode.example.prompt_ids[-1:], episode.ids)
+    count = len(ids)
+    texts = token_texts(run.tokenizer, row.examples[0].prompt_ids[-1:], ids)
     rounded = {name: [float(f"{x:.4g}") for x in column[0, :count].tolist()] for name, column in figures.items()}
     return {"text": texts, "trained": row.mask[0, :count].int().tolist()} | rounded
 
 
-def token_texts(tokenizer: Any, before: list[int], ids: list[int]) -> list[str]:
+def token_texts(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> list[str]:
     """Return the text that each token adds. A character that takes several tokens goes to the last of them."""
     texts = []
     waiting: list[int] = []

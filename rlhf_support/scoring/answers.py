@@ -266,14 +266,28 @@ def grade_symbols(answer: str | None, solution: str) -> float | None:
     seconds = 5 if threading.current_thread() is threading.main_thread() and sys.platform != "win32" else None
     parse = partial(math_verify.parse, extraction_config=[math_verify.LatexExtractionConfig()], parsing_timeout=seconds)
     solution = re.sub(r",? +(and|or) +", ", ", " ".join(solution.split()))
+    if is_vast(solution):  # It can only be compared as text.
+        return float((answer or "").strip("$").split() == solution.strip("$").split())
     expected = parse(solution if "$" in solution else f"${solution}$")
     if not expected or isinstance(expected[0], str):  # What it cannot parse comes back as text.
         return None
-    if not answer:
+    if not answer or is_vast(answer):
         return 0.0
     found = parse(f"\\boxed{{{answer.strip('$')}}}")
     same = math_verify.verify(expected, found, timeout_seconds=seconds)
     return float(same and not differ_though_tiny(expected[0], found[0]))
+
+
+def is_vast(expression: str) -> bool:
+    r"""Say whether an expression has a power or factorial so large that no time limit could interrupt working it out.
+
+    >>> [is_vast(text) for text in (r"\frac{1E999999}{2}", "9^{9^{99}}", "99999!", "2^{2024}", "e^{x^2}")]
+    [True, True, True, False, False]
+    """
+    long_exponent = r"(\d[eE]|\^)[-+{( ]*\d{5}"
+    tower = r"\d[})]*\^[{( ]*(\d+[})]*\^[{( ]*(\d\d|[6-9]|\d[})]*\^)|\d+!)"
+    factorial = r"\d{5}[})]*!|\d![})]+!"
+    return bool(re.search(f"{long_exponent}|{tower}|{factorial}", expression))
 
 
 def differ_though_tiny(expected: Any, found: Any) -> bool:

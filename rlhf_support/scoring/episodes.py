@@ -8,10 +8,10 @@ from torch import Tensor
 
 from rlhf_support.console import InputError, require, warn
 from rlhf_support.data.prompt_ids import most_characters
-from rlhf_support.data.stop_tokens import declared_eos_ids, end_of_turn, has_stop_text
-from rlhf_support.data.templates import TemplateError, encode, write_chat
+from rlhf_support.data.stop_tokens import declared_eos_ids, has_stop_text
+from rlhf_support.data.templates import TemplateError, encode, end_of_turn, write_chat
 from rlhf_support.models.loading import check_embeddings
-from rlhf_support.protocols import AnyConfig, AnyRun
+from rlhf_support.protocols import AnyConfig, AnyRun, DataSettings
 from rlhf_support.rollouts import Rollout, is_chat, pad
 from rlhf_support.scoring.reward_models import with_answer
 from rlhf_support.scoring.user_functions import Episode, call_function, for_rows, import_function, name_of
@@ -66,8 +66,8 @@ class Turns:
                     waiting.append(episode)
                 else:
                     episode.over = True
-        if waiting:
-            call_environment(self.run, waiting)
+        if waiting and self.run.environment:
+            call_environment(self.run, self.run.environment, waiting)
         return torch.tensor([episode.over for episode in episodes], device=stopped.device)
 
     def may_go_on(self, episode: Episode) -> bool:
@@ -91,11 +91,11 @@ class Turns:
         )
 
 
-def call_environment(run: AnyRun, episodes: list[Episode]) -> None:
+def call_environment(run: AnyRun, environment: Callable, episodes: list[Episode]) -> None:
     """Ask the environment to answer some episodes, and queue its replies. Those that get None are over."""
-    name = name_of(run.environment)
+    name = name_of(environment)
     duty = f"The environment {name} must return text, a list of messages or None for each of {len(episodes)} episodes"
-    for episode, reply in zip(episodes, call_function(run, run.environment, episodes, duty), strict=True):
+    for episode, reply in zip(episodes, call_function(run, environment, episodes, duty), strict=True):
         if reply is None:
             episode.over = True
             continue
@@ -139,7 +139,8 @@ def message_reply(run: AnyRun, episode: Episode, reply: list[dict]) -> list[int]
     if not episode.messages:
         episode.messages = with_answer(run, episode.example, [])[:-1]
     episode.messages += [{"role": "assistant", "content": placeholder}, *reply]
-    text = write_chat(run.cfg, run.tokenizer, episode.messages, episode.example.columns, num_replies=len(reply))
+    cfg = DataSettings.of(run.cfg)
+    text = write_chat(cfg, run.tokenizer, episode.messages, episode.example.columns, num_replies=len(reply))
     ids = text_reply(run, text.rpartition(placeholder)[2])
 
     # That begins with the token that ends a turn, perhaps after a space. The policy may have written it already, or

@@ -10,7 +10,8 @@ import transformers
 from torch import Tensor
 
 from rlhf_support.console import require, warn
-from rlhf_support.data.response_ids import encode_prompt, encode_response, end_with_one_eos, with_leading_space
+from rlhf_support.data.layouts import conversation
+from rlhf_support.data.response_ids import encode_prompt, encode_response, ending_once, with_leading_space
 from rlhf_support.data.stop_tokens import declared_eos_ids
 from rlhf_support.data.templates import apply_template, encode, read_tools, special_tokens, with_fixed_date
 from rlhf_support.models.forward_passes import classify
@@ -23,7 +24,7 @@ from rlhf_support.models.loading import (
     load_model,
     place,
 )
-from rlhf_support.protocols import AnyConfig, AnyRun
+from rlhf_support.protocols import AnyConfig, AnyRun, DataSettings, Model, Tokenizer
 from rlhf_support.rollouts import Example, Rollout, as_chat, chat_text, policy_tokens, unpad, went_as_chat
 
 
@@ -31,14 +32,14 @@ from rlhf_support.rollouts import Example, Rollout, as_chat, chat_text, policy_t
 class RewardModel:
     """A sequence classifier in use as a reward."""
 
-    model: Any
-    tokenizer: Any
+    model: Model
+    tokenizer: Tokenizer
     reads_ids: bool  # whether it is a causal model with the policy's vocabulary
     label: int | None  # which of several labels is rewarded
     offset: float  # the stock heads have no bias, so rewards.py stores one in the model's config
 
 
-def load_reward(cfg: AnyConfig, reward: Any, policy_tokenizer: Any, device: torch.device) -> Any:
+def load_reward(cfg: AnyConfig, reward: Any, policy_tokenizer: Tokenizer, device: torch.device) -> Any:
     """Turn a name, or a model with its tokenizer, into a `RewardModel`. A function stays as it is."""
     if callable(reward):
         return reward
@@ -53,7 +54,7 @@ def load_reward(cfg: AnyConfig, reward: Any, policy_tokenizer: Any, device: torc
     tokenizer.truncation_side = "left"  # A long text keeps its end, where the response is.
     tokenizer.model_max_length = min(tokenizer.model_max_length, context_length(model))
     if isinstance(tokenizer.chat_template, str):
-        tokenizer.chat_template = with_fixed_date(cfg, tokenizer.chat_template)
+        tokenizer.chat_template = with_fixed_date(DataSettings.of(cfg), tokenizer.chat_template)
 
     labels = {name.lower(): index for index, name in model.config.id2label.items()}
     label = None
@@ -82,7 +83,7 @@ def reward_model_scores(run: AnyRun, reward: RewardModel, examples: list[Example
     else:
         rows = [reward_model_input(run, reward, example, row) for example, row in zip(examples, ids, strict=True)]
     if getattr(reward.model.config, "score_at_eos", False):
-        rows = [end_with_one_eos(reward.tokenizer, row) for row in rows]
+        rows = [ending_once(row, last_id(reward, example)) for row, example in zip(rows, examples, strict=True)]
 
     check_embeddings(reward.model, reward.tokenizer, rows)
     logits = classify(reward.model, [row[-limit:] for row in rows], **more)
@@ -91,6 +92,13 @@ def reward_model_scores(run: AnyRun, reward: RewardModel, examples: list[Example
     # log(p / (1 - p)). The probability itself flattens near 1, where good and better would look alike.
     others = logits.index_fill(1, torch.tensor(reward.label), -math.inf)
     return logits[:, reward.label] - others.logsumexp(1)
+
+
+def last_id(reward: RewardModel, example: Example) -> int:
+    """Return the token at which a model of ours learned to give its score: EOS, or the one that ends a turn."""
+    config = reward.model.config
+    reads_chat = went_as_chat(example) or example.preformatted or getattr(config, "score_prompts", None) == "chat"
+    return config.score_end_id if reads_chat and hasattr(config, "score_end_id") else reward.tokenizer.eos_token_id
 
 
 def reward_model_input(run: AnyRun, reward: RewardModel, example: Example, ids: list[int]) -> list[int]:
@@ -151,10 +159,10 @@ def as_comparison(run: AnyRun, reward: RewardModel, example: Example, ids: list[
     if getattr(config, "score_prompts", None) == "text":  # It never saw a template.
         prompt = chat_text(messages)
         if getattr(config, "score_leading_space", True):
-            text = with_leading_space(tokenizer, prompt, text)
+            text = with_leading_space(prompt, text)
         return encode_prompt(tokenizer, prompt, limit) + encode_response(tokenizer, prompt, text)
 
-    begun_in_prompt = messages != as_chat(example.prompt)
+    begun_in_prompt = as_chat(example.prompt)[-1]["role"] == "assistant"
     response = ids if reward.reads_ids and not begun_in_prompt else encode_response(tokenizer, messages, text)
     return encode_prompt(tokenizer, messages, limit, tools_for(run, reward, example)) + response
 
@@ -170,7 +178,7 @@ def tools_for(run: AnyRun, reward: RewardModel, example: Example) -> list[dict] 
 
 def with_answer(run: AnyRun, example: Example, ids: list[int]) -> list[dict]:
     """Return a prompt's messages and then the assistant's, which the prompt may have begun."""
-    messages = list(as_chat(example.prompt))
+    messages = list(conversation(example.prompt, example.columns) if example.templated else as_chat(example.prompt))
     text = run.tokenizer.decode(ids, skip_special_tokens=True)
     if messages[-1]["role"] == "assistant":
         text = chat_text([messages.pop()]) + text

@@ -14,18 +14,18 @@ from rlhf_support.console import InputError, require, warn
 from rlhf_support.models.loading import load
 from rlhf_support.models.processes import share_rows
 from rlhf_support.protocols import AnyConfig, AnyRun
-from rlhf_support.rollouts import Rollout, policy_tokens
+from rlhf_support.rollouts import Rollout, Row
 from rlhf_support.scoring.reward_models import RewardModel, model_scores
 from rlhf_support.scoring.user_functions import call_function, episodes_of, for_rows, import_function, name_of
 
 
-def find_rewards(cfg: AnyConfig, reward_funcs: Any) -> dict[str, Any]:
+def find_rewards(cfg: AnyConfig, reward_funcs: Any) -> Row:
     """Name each reward, and import those that are functions. A reward model's name stays a string for now."""
     specs = cfg.reward_funcs if reward_funcs is None else reward_funcs
     require(isinstance(specs, (list, tuple)) and specs, "reward_funcs must be a list of rewards.")
     fit = len(cfg.reward_weights) in (0, len(specs)) and all(map(math.isfinite, cfg.reward_weights))
     require(fit, f"--reward_weights needs one finite number for each of the {len(specs)} rewards.")
-    rewards: dict[str, Any] = {}
+    rewards: Row = {}
     for reward in specs:
         require(not isinstance(reward, transformers.PreTrainedModel), "Pass a reward model as (model, tokenizer).")
         if isinstance(reward, (str, Path)):
@@ -51,7 +51,6 @@ def import_reward(spec: str) -> Any:
 def call_rewards(run: AnyRun, rollout: Rollout, lengths: Tensor) -> Rollout:
     """Score the first `lengths` tokens of each response. Adds `raw_scores` [B, rewards] and their sum, `scores`."""
     cut = rollout.with_columns(lengths=lengths)
-    warn_of_early_eos(run, cut)
     columns = []
     for name, reward in run.rewards.items():
         if isinstance(reward, RewardModel):
@@ -90,11 +89,3 @@ def function_scores(run: AnyRun, name: str, batch: Rollout) -> Rollout:
             raise InputError(f"{duty}, but it gave {value!r:.80} {for_rows(run, [episode])}")
         scores.append(value)
     return Rollout(scores=torch.tensor(scores, dtype=torch.float32), logged=[episode.logged for episode in episodes])
-
-
-def warn_of_early_eos(run: AnyRun, rollout: Rollout) -> None:
-    eos = run.tokenizer.eos_token_id
-    if eos is None or eos in run.stop_ids:
-        return
-    if (rollout.response_ids[policy_tokens(rollout, rollout.lengths - 1)] == eos).any():
-        warn(run, "A response went on after EOS, and what follows is scored too. --stop_token eos would end it there.")

@@ -22,7 +22,7 @@ from rlhf_support.data.prompt_ids import NAMED_KEYWORDS
 from rlhf_support.data.replay import turns_of
 from rlhf_support.data.templates import has_chats, special_tokens
 from rlhf_support.protocols import AnyRun
-from rlhf_support.rollouts import Example, Rollout, as_chat, policy_tokens, unpad
+from rlhf_support.rollouts import Example, Rollout, Row, as_chat, policy_tokens, unpad
 from rlhf_support.safe_writing import to_json
 
 
@@ -37,7 +37,7 @@ def name_of(thing: Any) -> str:
     return getattr(thing, "__name__", type(thing).__name__)
 
 
-def titled_functions(rewards: dict[str, Any], environment: Callable | None) -> dict[str, Callable]:
+def titled_functions(rewards: Row, environment: Callable | None) -> dict[str, Callable]:
     """Return the user's functions, under titles such as "reward brevity"."""
     functions = {f"reward {name}": reward for name, reward in rewards.items() if callable(reward)}
     if environment is not None:
@@ -198,7 +198,7 @@ class LogExtra(list):
             table[column] = json.loads(to_json(value))  # If it cannot be logged, the error names the function.
 
 
-def keywords_for(run: AnyRun, function: Callable, episodes: list[Episode]) -> dict[str, Any]:
+def keywords_for(run: AnyRun, function: Callable, episodes: list[Episode]) -> Row:
     """Return the keywords that a function takes: those that it names, or all if it has **kwargs."""
     examples = [episode.example for episode in episodes]
     ids = [episode.ids for episode in episodes]
@@ -219,7 +219,7 @@ def keywords_for(run: AnyRun, function: Callable, episodes: list[Episode]) -> di
     columns |= {name: [example.columns.get(name) for example in examples] for name in examples[0].columns}
     columns |= {"prompts": prompts, "completions": completions, "completion_ids": ids}
 
-    keywords: dict[str, Any] = {
+    keywords: Row = {
         "trainer_state": TrainerState(run, episodes),
         "log_metric": LogMetric(episodes),
         "log_extra": LogExtra(episodes),

@@ -1,4 +1,5 @@
 """A user's program, written against release 44250e3. test_released.py runs it on today's scripts.
+It has had the steps of CHANGELOG.md.
 
 With that release's scripts on the path, `python program.py` in this folder writes the fixtures beside it.
 """
@@ -43,7 +44,7 @@ def train(name, **changes):
 
 def by_hand(script, **settings):
     """Call what the released docs and notebooks call, and return the numbers."""
-    cfg = script.Config(model="model", device="cpu", **SIZES | settings)
+    cfg = script.Config(model="model", device="cpu", chat_template=False, **SIZES | settings)
     run = script.setup(cfg, [toy_reward, "reward_model"], TEXTS)
     for update in 1, 2:
         examples = ppo.next_prompts(run, 4) if script is ppo else grpo.next_groups(run)
@@ -77,13 +78,14 @@ def formulas():
         "ppo loss": torch.stack(ppo.policy_loss(ratio.log(), signs, 0.2)),
         "grpo loss": torch.stack(grpo.policy_loss(ratio, signs, 0.2, 0.28)),
         "cispo loss": torch.stack(grpo.cispo_loss(ratio, ratio.log(), signs, 1.2)),
-        "advantages": grpo.estimate_advantages(grpo.Config("dr_grpo"), group).advantages,
+        "advantages": grpo.estimate_advantages(grpo.Config(preset="dr_grpo"), group).advantages,
         "weights": torch.stack([grpo.token_weights(mask, kind) for kind in ("sequence", "token", "constant")]),
     }
 
 
 def numbers():
-    parts = {"ppo": by_hand(ppo, **PPO), "trl": by_hand(ppo, preset="trl"), "grpo": by_hand(grpo, num_generations=2)}
+    parts = {"ppo": by_hand(ppo, preset="openai2019", **PPO), "trl": by_hand(ppo, preset="trl", max_prompt_length=16)}
+    parts["grpo"] = by_hand(grpo, num_generations=2, max_prompt_length=256)
     named = {f"{part}: {name}": x for part, found in (parts | {"": formulas()}).items() for name, x in found.items()}
     return {name: torch.as_tensor(value).float().flatten().tolist() for name, value in named.items()}
 

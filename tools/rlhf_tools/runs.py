@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from rlhf_support.console import InputError, require
+from rlhf_support.runs import upgrade_settings
 
 Row = dict[str, Any]
 
@@ -77,7 +78,8 @@ def read_folder(folder: Path) -> Run:
     config = read_json(folder / "config.json")  # a full trainer's settings, or else a model's own
     settings, script = {}, None
     if "num_updates" in config:
-        settings, script = config, "grpo.py" if "num_generations" in config else "ppo.py"
+        settings = upgrade_settings(config, folder)
+        script = settings["script"]
     elif "model_type" not in config:
         inside = [path.parent for path in sorted(folder.glob("*/metrics.jsonl"))]
         remedy = f"Did you mean {inside[0]}?" if inside else "Give the --output_dir of a script."

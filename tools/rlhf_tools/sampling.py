@@ -15,19 +15,21 @@ from rlhf_tools.settings import in_words
 import grpo
 import ppo
 from rlhf_support.console import InputError, require, say
+from rlhf_support.data import Entry
 from rlhf_support.data.prompt_ids import check_columns, make_examples
 from rlhf_support.data.stop_tokens import declared_eos_ids, find_stop_ids
 from rlhf_support.data.templates import encode, template_markers
 from rlhf_support.models.loading import check_context, check_embeddings, load, load_policy, pick_device
+from rlhf_support.models.saving import saved_when
+from rlhf_support.protocols import DataSettings
 from rlhf_support.rollouts import Example, Rollout, as_chat, is_chat
-from rlhf_support.runs.run_folder import OLDER_PROMPTS
-from rlhf_support.safe_writing import saved_when
 from rlhf_support.scoring.episodes import find_environment
 from rlhf_support.settings import check_config
 
 # A run's other settings say how it trained, or how it cut prompts out of its data.
 SAMPLING = """temperature response_length stop_token stop_token_id stop_after stop_text max_turns position_ids bf16
-    chat_template chat_template_kwargs chat_template_date prompt_prefix prompt_suffix legacy_prompts keep_null_keys"""
+    chat_template chat_template_kwargs chat_template_date prompt_prefix prompt_suffix"""
+UNLESS_RECORDED = {"stop_after": 0, "chat_template": False, "micro_batch_size": 16, "response_length": 64}
 # How a model with no run is sampled. A base model seldom writes EOS, so it also stops at the end of a sentence.
 BASE_MODEL = {"temperature": 0.7, "response_length": 24, "stop_token": ".", "stop_after": 3}
 CHAT_MODEL = {"temperature": 0.7, "response_length": 64, "stop_token": "eos", "chat_template": True}
@@ -131,7 +133,7 @@ def recorded_settings(source: Source, tokenizer: Any) -> Row:
         return dict(CHAT_MODEL if has_template else BASE_MODEL)
     settings = {name: run.settings[name] for name in SAMPLING.split() if name in run.settings}
     if run.is_full:
-        return {name: OLDER_PROMPTS[name] for name in SAMPLING.split() if name in OLDER_PROMPTS} | settings
+        return settings
 
     # A short script has fewer flags. The rest is written into its code.
     implied: Row = {"stop_token": "eos"}
@@ -173,7 +175,7 @@ def sampling_config(script: Any, source: Source, args: argparse.Namespace, token
 
     settings |= {"model": source.weights, "seed": args.seed, "device": args.device, "generate_past_stop": False}
     known = {spec.name for spec in fields(script.Config)}
-    cfg = script.Config(**{"stop_after": 0} | {name: value for name, value in settings.items() if name in known})
+    cfg = script.Config(**UNLESS_RECORDED | {name: value for name, value in settings.items() if name in known})
     check_config(cfg)
     remedy = "Give --chat_template false."
     require(tokenizer.chat_template or not cfg.chat_template, f"{source.name} has no chat template. {remedy}")
@@ -224,8 +226,8 @@ def encode_prompts(sampler: Sampler, rows: list[tuple], max_prompt_length: int) 
         check_columns([columns for _, columns in rows], {"environment": run.environment})
     if sampler.opening is not None:
         rows = [(sampler.opening + as_chat(text) if isinstance(text, str) else text, rest) for text, rest in rows]
-    cfg = replace(run.cfg, max_prompt_length=max_prompt_length, score_bare_prompt=False)
-    return make_examples(cfg, run.tokenizer, rows, grpo.select_query)
+    cfg = replace(DataSettings.of(run.cfg), max_prompt_length=max_prompt_length, score_bare_prompt=False)
+    return make_examples(cfg, run.tokenizer, [Entry(*row) for row in rows], max_prompt_length)
 
 
 def sample(sampler: Sampler, examples: list[Example], key: object) -> Rollout:

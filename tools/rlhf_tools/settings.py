@@ -9,12 +9,11 @@ from typing import Any
 from rlhf_tools import IN_CLONE
 from rlhf_tools.runs import Row, Run
 
-# These are notes that a script keeps, and no choice of the user's. What `stop_at_turn_end` did is in `stop_token`.
-NOTES = """requested format_version versions filled_from chat_defaults stop_at_turn_end chat_template_date
-    function_checksums held_out labels""".split()
-# These do not change what a run learns.
-HARMLESS = """output_dir resume save_every eval_every report_to tracker_kwargs device micro_batch_size
-    sample_batch_size activation_checkpointing share_prompts""".split()
+from rlhf_support.settings import FREE_SETTINGS
+
+# These are notes that a script keeps, and no choice of the user's.
+NOTES = """requested format_version versions chat_template_date function_checksums held_out labels script command
+    checksums held_out_prompts filled_from""".split()
 
 
 def script_of(run: Run) -> Any:
@@ -38,17 +37,16 @@ def settings_of(run: Run) -> Row:
     """Return the settings that decide what a run learns. One that its release did not have yet gets its default."""
     settings = run.settings
     if run.is_full:
-        # Where a default has changed since, the script knows how its older runs behaved.
-        settings = default_settings(run) | script_of(run).OLDER_RUNS | {"environment_name": None} | settings
-        if settings["environment_name"] is None:
-            settings["legacy_episode_ids"] = False  # Nothing read them.
-    return {name: value for name, value in settings.items() if name not in NOTES + HARMLESS}
+        settings = default_settings(run) | {"environment_name": None} | settings
+    return {name: value for name, value in settings.items() if name not in NOTES + FREE_SETTINGS}
 
 
 def changed_settings(run: Run) -> list[tuple[str, str, str]]:
     """Return the name, the value and the default, in words, of each setting that differs from its default."""
     defaults = default_settings(run)
-    if "preset" in defaults:
+    # What the run chose for its task is that task's default.
+    defaults |= {name: run.settings[name] for name, asked in run.settings.get("requested", {}).items() if asked is None}
+    if "preset" in defaults and "preset" not in run.settings.get("requested", {}):
         defaults["preset"] = script_of(run).Config().preset
     return [
         (name, in_words(value), in_words(defaults[name]) if name in defaults else "")
