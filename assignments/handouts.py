@@ -138,9 +138,8 @@ critic then gains nothing from moving far towards its target on the evidence of 
     "grpo": {
         "find_stops": FIND_STOPS
         + """
-`tokenizer.eos_token_id` is always a stop token: most chat models end their turn with it. Some
-have other tokens for that. So if `policy` is not None, any id in
-`policy.generation_config.eos_token_id` is a stop token too. That is None, one id or a list of ids.
+`end_ids(tokenizer, policy)` lists the ids of the stop tokens. T may be as small as 1, because
+`sample` calls this while the responses grow.
 """,
         "forward": FORWARD + ".\n",
         "group_advantages": """\

@@ -33,13 +33,15 @@ def judge(folder: str, openings: list[str], shown: int) -> None:
     cfg = dpo.Config(response_length=16, temperature=0.7)
     policy, tokenizer = dpo.load(cfg, folder), transformers.AutoTokenizer.from_pretrained(folder)
     transformers.set_seed(0)
-    groups = [dpo.sentences(cfg, policy, tokenizer, opening, 16) for opening in openings]
+    groups = [dpo.sentences(cfg, policy, tokenizer, opening) for opening in openings]
     scores = [score for x, group in zip(openings, groups, strict=True) for score in dpo.sentiment(x, group)]
     texts = [text for group in groups for text in group]
     last_words = Counter("".join(re.findall(r"\w+", text.lower())[-1:]) for text in texts)
     ((word, count),) = last_words.most_common(1)
     positive, whole = mean(score > 0 for score in scores), mean(map(dpo.is_sentence, texts))
-    print(f"{folder}: positive {positive:.2f}, whole {whole:.2f}, distinct {dpo.distinct(texts):.2f},", end=" ")
+    print(
+        f"{folder}: positive {positive:.2f}, whole {whole:.2f}, distinct {len(set(texts)) / len(texts):.2f},", end=" "
+    )
     print(f"commonest last word {word!r} {count / len(texts):.2f}")
     for opening, group in zip(openings, groups, strict=True):
         for text in group[:shown]:

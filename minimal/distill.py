@@ -37,19 +37,19 @@ PPO". Their letters are not the shapes. You do not need the post to read this fi
 """
 
 import json
-import os
 import random
 import re
-import tempfile
-import time
+import sys
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, optim
 from tqdm import tqdm
+from transformers import PreTrainedModel as Model, PreTrainedTokenizerBase as Tokenizer
 
 
 @dataclass
@@ -73,19 +73,14 @@ class Config:
     adam_eps: float = 1e-8
     max_grad_norm: float = 1.0
 
-    def __post_init__(self) -> None:
-        check_flags(self)
 
-
-def train(cfg: Config, policy: Any, teacher: Any, tokenizer: Any) -> list[dict]:
+def train(cfg: Config, policy: Model, teacher: Model, tokenizer: Tokenizer) -> list[dict]:
     """Train the policy in place, and return each update's loss."""
-    check_teacher(policy, teacher, tokenizer)
     # Eval mode turns dropout off, and leaves gradients on. With dropout, even two copies of one
     # model would disagree.
     policy.eval()
     teacher.eval()
-    weights = list(policy.parameters())
-    optimizer = torch.optim.Adam(weights, cfg.learning_rate, eps=cfg.adam_eps, fused=True)
+    optimizer = optim.Adam(policy.parameters(), cfg.learning_rate, eps=cfg.adam_eps, fused=True)
     history = []
     hint, train_prompts, _ = task()
 
@@ -114,7 +109,7 @@ def train(cfg: Config, policy: Any, teacher: Any, tokenizer: Any) -> list[dict]:
         optimizer.zero_grad()
         loss.backward()
         # One odd batch can give a huge gradient, so its norm is limited. 0 means no limit.
-        torch.nn.utils.clip_grad_norm_(weights, cfg.max_grad_norm or torch.inf)
+        torch.nn.utils.clip_grad_norm_(policy.parameters(), cfg.max_grad_norm or torch.inf)
         optimizer.step()
         # The loss is worth watching: at 0 the two models agree.
         history.append({"update": update + 1, "loss": loss.item()})
@@ -138,7 +133,7 @@ def divergence(student: Tensor, teacher: Tensor, direction: str) -> Tensor:
 
 
 def predict(
-    cfg: Config, model: Any, prompt_ids: Tensor, prompt_mask: Tensor, responses: Tensor
+    cfg: Config, model: Model, prompt_ids: Tensor, prompt_mask: Tensor, responses: Tensor
 ) -> Tensor:
     """Return the log-probability of every token that could stand at each position [B, T, V]."""
     ids = torch.cat([prompt_ids, responses], 1)
@@ -156,7 +151,7 @@ def predict(
 
 
 @torch.no_grad()
-def sample(cfg: Config, policy: Any, tokenizer: Any, prompts: list) -> tuple[Tensor, ...]:
+def sample(cfg: Config, policy: Model, tokenizer: Tokenizer, prompts: list) -> tuple[Tensor, ...]:
     """Return the prompts' ids [B, P], their mask [B, P], and a sampled response to each [B, T]."""
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     prompt_ids, prompt_mask = encode(cfg, tokenizer, chats)
@@ -182,7 +177,7 @@ def sample(cfg: Config, policy: Any, tokenizer: Any, prompts: list) -> tuple[Ten
     return prompt_ids, prompt_mask, responses
 
 
-def encode(cfg: Config, tokenizer: Any, chats: list) -> tuple[Tensor, Tensor]:
+def encode(cfg: Config, tokenizer: Tokenizer, chats: list) -> tuple[Tensor, Tensor]:
     """Return the ids [B, P] of some lists of messages, and their mask [B, P]."""
     # A chat model expects its template: the markers that say whose turn it is. A base model has
     # none, and simply continues the text.
@@ -206,27 +201,20 @@ def positions(mask: Tensor) -> Tensor:
     return mask.cumsum(1) - mask
 
 
-def find_stops(tokenizer: Any, responses: Tensor, policy: Any = None) -> tuple[Tensor, Tensor]:
+def find_stops(tokenizer: Tokenizer, responses: Tensor, policy: Model | None = None) -> tuple:
     """Mark each response through its first stop token [B, T], and say if it has one [B]."""
-    # Most chat models end their turn with the end-of-sequence token, EOS. Some, such as Gemma,
-    # have another token for that, and list it in their generation config.
-    is_stop = responses == tokenizer.eos_token_id
-    if policy is not None and policy.generation_config.eos_token_id is not None:
-        listed = torch.tensor(policy.generation_config.eos_token_id, device=responses.device)
-        is_stop |= torch.isin(responses, listed)
+    is_stop = torch.isin(responses, responses.new_tensor(end_ids(tokenizer, policy)))
     # Count the stops before each token: stops [0, 1, 0, 1] give [0, 0, 1, 1], so two are kept.
     stops_before = is_stop.cumsum(1) - is_stop.long()
     return stops_before == 0, is_stop.any(1)
 
 
-def check_teacher(policy: Any, teacher: Any, tokenizer: Any) -> None:
-    """Refuse a teacher that the student cannot be compared with, or cannot learn to stop from."""
-    ours, theirs = (len(model.get_output_embeddings().weight) for model in (policy, teacher))
-    assert ours == theirs, f"The student has {ours} logits, the teacher {theirs}. Change --teacher."
-    listed = teacher.generation_config.eos_token_id
-    ends = torch.tensor([] if listed is None else listed, dtype=torch.long).view(-1, 1)
-    _, stops_student = find_stops(tokenizer, ends, policy)
-    assert stops_student.all(), f"--teacher stops at ids {listed}, and the student must too."
+def end_ids(tokenizer: Tokenizer, policy: Model | None) -> list[int]:
+    """Return the tokens with which a model ends its text, or its turn in a chat."""
+    # Most end with the end-of-sequence token, EOS. Some chat models, such as Gemma, have another
+    # token for the end of a turn, and list it in their generation config.
+    listed = None if policy is None else policy.generation_config.eos_token_id  # one, or a list
+    return list({tokenizer.eos_token_id, *(listed if type(listed) is list else [listed])} - {None})
 
 
 # ---- The task. For a task of your own, change `task`. --------------------------------------------
@@ -247,57 +235,47 @@ def task() -> tuple[list[dict], list[str], dict[str, str]]:
     return hint, [prompt for prompt in prompts if prompt not in tests], tests
 
 
-def last_number(text: str) -> str | None:
-    """Return the last number in a text: "5 + 7 = 12." gives "12"."""
+def last_number(text: str) -> float | None:
+    """Return the last number in a text: "5 + 7 = 12." gives 12."""
     numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
-    return numbers[-1] if numbers else None
+    return float(numbers[-1]) if numbers else None
 
 
 # ---- Running it ----------------------------------------------------------------------------------
 
 
-def evaluate(cfg: Config, policy: Any, tokenizer: Any, title: str) -> dict:
+def evaluate(cfg: Config, policy: Model, tokenizer: Tokenizer, title: str) -> dict:
     """Print and return figures and samples for the test prompts. Always read the samples too."""
     _, _, tests = task()
     _, _, responses = sample(cfg, policy, tokenizer, list(tests))
     kept, _ = find_stops(tokenizer, responses, policy)
     texts = [tokenizer.decode(ids[keep]) for ids, keep in zip(responses, kept, strict=True)]
     # A response scores 1 if its last number is the solution, and otherwise 0.
-    scores = [last_number(text) == tests[prompt] for prompt, text in zip(tests, texts, strict=True)]
-    share = sum(scores) / len(scores)
-    print(f"\n{title}: score {share:.2f}, share above 0 {share:.2f},", end=" ")
-    print(f"distinct {distinct(texts):.2f}")
+    right = [last_number(text) == float(tests[x]) for x, text in zip(tests, texts, strict=True)]
+    print(f"\n{title}: score {sum(right) / len(right):.2f}")
     samples = list(zip(tests, texts[:6], strict=False))
     for prompt, text in samples:
         print(f"    {prompt!r} -> {text!r}")
-    return {"score": share, "distinct": distinct(texts), "samples": samples}
+    return {"score": sum(right) / len(right), "samples": samples}
 
 
-def distinct(texts: list[str]) -> float:
-    """Return the share of different texts. It falls if the policy collapses onto a few."""
-    return len(set(texts)) / len(texts)
+ABOVE_ZERO = "batch_size response_length temperature adam_eps".split()
 
 
-def check_flags(cfg: Config) -> None:
-    """Refuse a number that would train backwards, or divide by 0. All the scripts use this."""
-    above_zero = "batch_size response_length temperature adam_eps beta kl_horizon".split()
-    above_zero += ["num_epochs", "num_mini_batches"]
-    for name, value in vars(cfg).items():
-        if isinstance(value, (int, float)):
-            assert value >= 0, f"--{name} must be 0 or more, not {value}."
-            assert value > 0 or name not in above_zero, f"--{name} must be above 0."
-
-
-def parse_flags(**defaults: Any) -> Config:
+def parse_flags(**defaults: object) -> Config:
     """Read the command line. Unless it names a device, we take a GPU if there is one."""
-    if torch.accelerator.is_available():
-        defaults["device"] = str(torch.accelerator.current_accelerator())
     parser = transformers.HfArgumentParser(Config)
-    parser.set_defaults(**defaults)
-    return parser.parse_args_into_dataclasses()[0]
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+    parser.set_defaults(device=str(device), **defaults)
+    (cfg,) = parser.parse_args_into_dataclasses()
+    # A negative number would train backwards. Some that are 0 would divide by 0, or train nothing.
+    for name, value in vars(cfg).items():
+        if isinstance(value, (int, float)) and not value > 0:
+            assert value == 0 and name not in ABOVE_ZERO, f"--{name} cannot be {value}. Raise it."
+    return cfg
 
 
-def load(cfg: Config, name: str) -> Any:
+def load(cfg: Config, name: str) -> Model:
     """Load a language model. It is float32, because 16 bits would round small steps away."""
     # We want plain layers: Apple's fused attention can give NaN, and a hub kernel no gradient.
     attention = "eager" if cfg.device.startswith("mps") else None
@@ -305,67 +283,52 @@ def load(cfg: Config, name: str) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, **settings).to(cfg.device)
 
 
-def make_folder(output_dir: str, *models: str) -> Path:
+def make_folder(cfg: Config, script: str) -> Path:
     """Make the output folder now, so that a bad name cannot lose a finished run."""
-    folder = Path(output_dir)
-    in_use = folder.is_file() or folder.resolve() in [Path(name).resolve() for name in models]
-    assert not in_use, f"{folder} is a file, or a model that we read. Give another --output_dir."
-    config = folder / "config.json"
-    other_work = config.exists() and b'"model_type"' not in config.read_bytes()
-    assert not other_work, f"{config} is not a model's, but other work. Give another --output_dir."
+    folder = Path(cfg.output_dir or f"runs/minimal-{script}-{datetime.now():%Y%m%d-%H%M%S-%f}")
+    is_used = folder.is_file() or any(folder.glob("*")) or any(folder.parent.glob("samples.jsonl"))
+    assert not is_used, f"{folder} is not empty, or belongs to a run. Choose another --output_dir."
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
-def new_name(script: str) -> str:
-    """Name a folder. Its random ending keeps apart two runs that start in the same second."""
-    return f"runs/minimal-{script}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-
-
-def save(cfg: Config, folder: Path, model: Any, tokenizer: Any, logs: dict[str, list]) -> None:
-    """Save a stock model, the flags, and each log. What an earlier run left is moved aside."""
-    names = """config.json generation_config.json model*.safetensors* tokenizer* *chat_template*
-        special_tokens_map.json added_tokens.json settings.json training.json"""
-    earlier = {path for name in [*names.split(), *logs] for path in folder.glob(name)}
-    if earlier:
-        aside = tempfile.mkdtemp(prefix="earlier-", dir=folder)
-        for path in earlier:
-            path.rename(Path(aside, path.name))
-        print(f"\nThe earlier model and its record were moved to {aside}")
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    (folder / "settings.json").write_text(json.dumps(vars(cfg), indent=2) + "\n")
-    for name, rows in logs.items():
-        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    print(f"\nThe trained model is in {folder}")
+def write_log(path: Path, rows: list[dict]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def main() -> None:
     cfg = parse_flags()
     teacher_name = cfg.teacher or cfg.model
-    folder = make_folder(cfg.output_dir or new_name("distill"), cfg.model, teacher_name)
+    folder = make_folder(cfg, "distill")
     transformers.set_seed(cfg.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # The mask hides it anyway.
+    policy = load(cfg, cfg.model)
+    teacher = load(cfg, teacher_name)
     # The two models are compared id by id, so an id must mean the same token to both.
     theirs = transformers.AutoTokenizer.from_pretrained(teacher_name)
     assert theirs.get_vocab() == tokenizer.get_vocab(), "--teacher needs the vocabulary of --model."
-    assert theirs.eos_token == tokenizer.eos_token, "--teacher must stop with the EOS of --model."
-    policy = load(cfg, cfg.model)
-    teacher = load(cfg, teacher_name)
+    ends = set(end_ids(theirs, teacher))
+    assert ends <= set(end_ids(tokenizer, policy)), (
+        f"--teacher stops at ids {ends}, as --model must."
+    )
     # An output layer often has spare rows, which stand for no token. We cut a teacher's extra ones.
     width = len(policy.get_output_embeddings().weight)
-    if len(teacher.get_output_embeddings().weight) > width:
-        teacher.resize_token_embeddings(width)
-    check_teacher(policy, teacher, tokenizer)
+    assert width <= teacher.config.vocab_size, f"--model has {width} logits; --teacher has fewer."
+    teacher.resize_token_embeddings(width)
 
+    write_log(folder / "settings.json", [vars(cfg) | {"script": "minimal/distill.py"}])
     before = evaluate(cfg, policy, tokenizer, "Before")
-    history = train(cfg, policy, teacher, tokenizer)
+    write_log(folder / "metrics.jsonl", train(cfg, policy, teacher, tokenizer))
+    # The library's `generate` stops only at the ids in this config, so we make sure of ours.
+    policy.generation_config.eos_token_id = end_ids(tokenizer, policy)
+    policy.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     after = evaluate(cfg, policy, tokenizer, "After")
-
-    evaluations = [{"update": 0} | before, {"update": cfg.num_updates} | after]
-    save(cfg, folder, policy, tokenizer, {"metrics.jsonl": history, "eval.jsonl": evaluations})
+    write_log(folder / "eval.jsonl", [{"update": 0} | before, {"update": cfg.num_updates} | after])
+    print(f"\nThe trained model is in {folder}")
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore  # A sample may be any text.
     main()

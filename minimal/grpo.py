@@ -35,23 +35,24 @@ PPO". Their letters are not the shapes. You do not need the post to read this fi
 
     python minimal/grpo.py
     python minimal/grpo.py --kl_coef 0   # the same, with one detail changed
+    python minimal/grpo.py --dataset mine.csv   # with `prompt`, and a number as `solution`
+
+Only --dataset needs the project to be installed. docs/data.md lists the layouts that it reads.
 """
 
-import copy
 import json
-import os
 import random
 import re
-import tempfile
-import time
+import sys
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 from tqdm import tqdm
+from transformers import PreTrainedModel as Model, PreTrainedTokenizerBase as Tokenizer
 
 
 @dataclass
@@ -79,12 +80,10 @@ class Config:
     clip_high: float = 0.2  # separate, since DAPO, a later variant, raises it
     max_grad_norm: float = 1.0
 
-    def __post_init__(self) -> None:
-        check_flags(self)
-        assert self.num_mini_batches <= self.batch_size, "Lower --num_mini_batches."
+    dataset: str | None = None  # a file or a hub name, in place of the built-in sums
 
 
-def train(cfg: Config, policy: Any, reference: Any, tokenizer: Any) -> list[dict]:
+def train(cfg: Config, policy: Model, reference: Model, tokenizer: Tokenizer) -> list[dict]:
     """Train the policy in place, and return each update's figures."""
     # [P4] Eval mode turns dropout off, and leaves gradients on. We compare two passes over the
     # same tokens to see how far the policy has moved, and would take dropout's noise for a move.
@@ -94,6 +93,7 @@ def train(cfg: Config, policy: Any, reference: Any, tokenizer: Any) -> list[dict
     history = []
     whole_groups = cfg.num_generations > 1 and cfg.batch_size % cfg.num_generations == 0
     assert whole_groups, "--num_generations must be at least 2, and divide --batch_size."
+    assert cfg.num_mini_batches <= cfg.batch_size, "Lower --num_mini_batches."
 
     for update in (progress := tqdm(range(cfg.num_updates), unit="update")):
         # ---- 1. Sample. A batch of responses from the current policy is called a rollout. ----
@@ -158,10 +158,16 @@ def train(cfg: Config, policy: Any, reference: Any, tokenizer: Any) -> list[dict
 
 
 @torch.no_grad()
-def sample(cfg: Config, policy: Any, tokenizer: Any, prompts: list) -> tuple[Tensor, ...]:
+def sample(cfg: Config, policy: Model, tokenizer: Tokenizer, prompts: list) -> tuple[Tensor, ...]:
     """Return the prompts' ids [B, P], their mask [B, P], and a sampled response to each [B, T]."""
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    prompt_ids, prompt_mask = encode(cfg, tokenizer, chats)
+    encoded = {"input_ids": [encode_prompt(tokenizer, prompt) for prompt in prompts]}
+    # [G2] Prompts are padded on the left, so that every response starts in the same column. The
+    # mask is 0 at the padding, which hides it from attention.
+    padded = tokenizer.pad(encoded, padding_side="left", return_tensors="pt").to(cfg.device)
+    prompt_ids, prompt_mask = padded["input_ids"], padded["attention_mask"]
+    # To cut a long prompt would silently change the question, so we refuse it.
+    longest = prompt_ids.shape[1]
+    assert longest <= cfg.max_prompt_length, f"Raise --max_prompt_length to at least {longest}."
 
     # The cache keeps attention's keys and values, so after the prompt we feed one token at a time.
     # Here `mask` is attention's mask over all tokens so far, and `new` the positions of `new_ids`.
@@ -184,22 +190,14 @@ def sample(cfg: Config, policy: Any, tokenizer: Any, prompts: list) -> tuple[Ten
     return prompt_ids, prompt_mask, responses
 
 
-def encode(cfg: Config, tokenizer: Any, chats: list) -> tuple[Tensor, Tensor]:
-    """Return the ids [B, P] of some lists of messages, and their mask [B, P]."""
+def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """Return a prompt's ids. One from --dataset brings them with it."""
     # A chat model expects its template: the markers that say whose turn it is. A base model has
     # none, and simply continues the text.
-    if tokenizer.chat_template:
-        encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True)
-    else:
-        encoded = tokenizer(["\n".join(message["content"] for message in chat) for chat in chats])
-    # [G2] Prompts are padded on the left, so that every response starts in the same column. The
-    # mask is 0 at the padding, which hides it from attention.
-    padded = tokenizer.pad(encoded, padding_side="left", return_tensors="pt").to(cfg.device)
-    prompt_ids, prompt_mask = padded["input_ids"], padded["attention_mask"]
-    # To cut a long prompt would silently change the question, so we refuse it.
-    longest = prompt_ids.shape[1]
-    assert longest <= cfg.max_prompt_length, f"Raise --max_prompt_length to at least {longest}."
-    return prompt_ids, prompt_mask
+    if hasattr(prompt, "ids") or not tokenizer.chat_template:
+        return getattr(prompt, "ids", None) or tokenizer.encode(prompt)
+    chat = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
 
 def positions(mask: Tensor) -> Tensor:
@@ -208,39 +206,34 @@ def positions(mask: Tensor) -> Tensor:
     return mask.cumsum(1) - mask
 
 
-def find_stops(tokenizer: Any, responses: Tensor, policy: Any = None) -> tuple[Tensor, Tensor]:
+def find_stops(tokenizer: Tokenizer, responses: Tensor, policy: Model | None = None) -> tuple:
     """Mark each response through its first stop token [B, T], and say if it has one [B]."""
-    # Most chat models end their turn with the end-of-sequence token, EOS. Some, such as Gemma,
-    # have another token for that, and list it in their generation config.
-    is_stop = responses == tokenizer.eos_token_id
-    if policy is not None and policy.generation_config.eos_token_id is not None:
-        listed = torch.tensor(policy.generation_config.eos_token_id, device=responses.device)
-        is_stop |= torch.isin(responses, listed)
+    is_stop = torch.isin(responses, responses.new_tensor(end_ids(tokenizer, policy)))
     # Count the stops before each token: stops [0, 1, 0, 1] give [0, 0, 1, 1], so two are kept.
     stops_before = is_stop.cumsum(1) - is_stop.long()
     return stops_before == 0, is_stop.any(1)
 
 
-def score(tokenizer: Any, prompts: list, responses: Tensor, kept: Tensor) -> Tensor:
+def end_ids(tokenizer: Tokenizer, policy: Model | None) -> list[int]:
+    """Return the tokens with which a model ends its text, or its turn in a chat."""
+    # Most end with the end-of-sequence token, EOS. Some chat models, such as Gemma, have another
+    # token for the end of a turn, and list it in their generation config.
+    listed = None if policy is None else policy.generation_config.eos_token_id  # one, or a list
+    return list({tokenizer.eos_token_id, *(listed if type(listed) is list else [listed])} - {None})
+
+
+def score(tokenizer: Tokenizer, prompts: list, responses: Tensor, kept: Tensor) -> Tensor:
     """Turn the kept tokens of each response into text, and return what `reward` gives it [B]."""
     ids = [response[keep].tolist() for response, keep in zip(responses, kept, strict=True)]
-    texts = [continuation(tokenizer, prompts[i], row) for i, row in enumerate(ids)]
+    texts = tokenizer.decode(ids, skip_special_tokens=True)
     scores = torch.tensor(reward(prompts, texts, ids), dtype=torch.float32, device=responses.device)
     usable = scores.shape == (len(ids),) and scores.isfinite().all()
     assert usable, "`reward` must return one finite number for each response."
     return scores
 
 
-def continuation(tokenizer: Any, prompt: str, ids: list[int]) -> str:
-    """Return the text that some ids add to a prompt."""
-    # Decoded alone, they could lose the space before their first word: "It rained.Good."
-    before = tokenizer.encode(prompt)
-    start, whole = tokenizer.decode([before, before + ids], skip_special_tokens=True)
-    return whole[len(start) :]
-
-
 def forward(
-    cfg: Config, model: Any, prompt_ids: Tensor, prompt_mask: Tensor, responses: Tensor
+    cfg: Config, model: Model, prompt_ids: Tensor, prompt_mask: Tensor, responses: Tensor
 ) -> Tensor:
     """Return each response token's log-probability [B, T]."""
     ids = torch.cat([prompt_ids, responses], 1)
@@ -322,71 +315,48 @@ def reward(prompts: list, completions: list[str], completion_ids: list[list[int]
     # It can be any Python code, since no gradient passes through it.
     # 1 if the response's last number is the solution, and otherwise 0. The policy learns whatever
     # is really paid for: if any number in the response could match, it would learn to list numbers.
-    scores = []
-    for prompt, completion in zip(prompts, completions, strict=True):
-        # A prompt that is not in the table must be another sum, so that we can work it out.
-        is_sum = re.fullmatch(r"[^\d-]*\d+( *\+ *\d+)+\D*", prompt)
-        assert prompt in SOLUTIONS or is_sum, f"{prompt!r} has no solution. Add it to SOLUTIONS."
-        solution = SOLUTIONS.get(prompt, sum(map(int, re.findall(r"\d+", prompt))))
-        scores.append(float(last_number(completion) == str(solution)))
-    return scores
+    solutions = [float(SOLUTIONS[prompt]) for prompt in prompts]
+    return [float(last_number(text) == x) for text, x in zip(completions, solutions, strict=True)]
 
 
-def last_number(text: str) -> str | None:
-    """Return the last number in a text: "5 + 7 = 12." gives "12"."""
+def last_number(text: str) -> float | None:
+    """Return the last number in a text: "5 + 7 = 12." gives 12."""
     numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
-    return numbers[-1] if numbers else None
+    return float(numbers[-1]) if numbers else None
 
 
 # ---- Running it ----------------------------------------------------------------------------------
 
 
-@torch.no_grad()
-def evaluate(cfg: Config, policy: Any, reference: Any, tokenizer: Any, title: str) -> dict:
-    """Print and return figures and samples for the test prompts. Always read the samples too."""
-    prompts = TEST_PROMPTS
-    batch = sample(cfg, policy, tokenizer, prompts)
-    _, _, responses = batch
-    kept, _ = find_stops(tokenizer, responses, policy)
-    scores = score(tokenizer, prompts, responses, kept)
-    log_ratio = forward(cfg, policy, *batch) - forward(cfg, reference, *batch)
-    kl = (log_ratio * kept).sum(1).mean().item()
-    texts = [tokenizer.decode(ids[keep]) for ids, keep in zip(responses, kept, strict=True)]
-    share = (scores > 0).float().mean()
-    print(f"\n{title}: score {scores.mean():.2f}, share above 0 {share:.2f}, KL {kl:.1f},", end=" ")
-    print(f"distinct {distinct(texts):.2f}")
-    samples = list(zip(prompts[:6], texts, strict=False))
+def evaluate(cfg: Config, policy: Model, tokenizer: Tokenizer, title: str) -> dict:
+    """Print and return metrics and samples for the test prompts. Always read the samples too."""
+    _, _, responses = sample(cfg, policy, tokenizer, TEST_PROMPTS)
+    kept, stopped = find_stops(tokenizer, responses, policy)
+    mean = score(tokenizer, TEST_PROMPTS, responses, kept).mean().item()
+    print(f"\n{title}: score {mean:.2f}, truncated {int((~stopped).sum())} of {len(stopped)}")
+    samples = [(x, tokenizer.decode(responses[i, kept[i]])) for i, x in enumerate(TEST_PROMPTS[:6])]
     for prompt, text in samples:
-        print(f"    {prompt!r} -> {text!r}")
-    figures = {"score": scores.mean().item(), "kl": kl, "distinct": distinct(texts)}
-    return figures | {"samples": samples}
+        print(f"    {prompt[-80:]!r} -> {text!r}")
+    return {"score": mean, "samples": samples}
 
 
-def distinct(texts: list[str]) -> float:
-    """Return the share of different texts. It falls if the policy collapses onto a few."""
-    return len(set(texts)) / len(texts)
+ABOVE_ZERO = "batch_size response_length temperature num_epochs num_mini_batches".split()
 
 
-def check_flags(cfg: Config) -> None:
-    """Refuse a number that would train backwards, or divide by 0. All the scripts use this."""
-    above_zero = "batch_size response_length temperature adam_eps beta kl_horizon".split()
-    above_zero += ["num_epochs", "num_mini_batches"]
-    for name, value in vars(cfg).items():
-        if isinstance(value, (int, float)):
-            assert value >= 0, f"--{name} must be 0 or more, not {value}."
-            assert value > 0 or name not in above_zero, f"--{name} must be above 0."
-
-
-def parse_flags(**defaults: Any) -> Config:
+def parse_flags(**defaults: object) -> Config:
     """Read the command line. Unless it names a device, we take a GPU if there is one."""
-    if torch.accelerator.is_available():
-        defaults["device"] = str(torch.accelerator.current_accelerator())
     parser = transformers.HfArgumentParser(Config)
-    parser.set_defaults(**defaults)
-    return parser.parse_args_into_dataclasses()[0]
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+    parser.set_defaults(device=str(device), **defaults)
+    (cfg,) = parser.parse_args_into_dataclasses()
+    # A negative number would train backwards. Some that are 0 would divide by 0, or train nothing.
+    for name, value in vars(cfg).items():
+        if isinstance(value, (int, float)) and not value > 0:
+            assert value == 0 and name not in ABOVE_ZERO, f"--{name} cannot be {value}. Raise it."
+    return cfg
 
 
-def load(cfg: Config, name: str) -> Any:
+def load(cfg: Config, name: str) -> Model:
     """Load a language model. It is float32, because 16 bits would round small steps away."""
     # We want plain layers: Apple's fused attention can give NaN, and a hub kernel no gradient.
     attention = "eager" if cfg.device.startswith("mps") else None
@@ -394,57 +364,47 @@ def load(cfg: Config, name: str) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, **settings).to(cfg.device)
 
 
-def make_folder(output_dir: str, *models: str) -> Path:
+def make_folder(cfg: Config, script: str) -> Path:
     """Make the output folder now, so that a bad name cannot lose a finished run."""
-    folder = Path(output_dir)
-    in_use = folder.is_file() or folder.resolve() in [Path(name).resolve() for name in models]
-    assert not in_use, f"{folder} is a file, or a model that we read. Give another --output_dir."
-    config = folder / "config.json"
-    other_work = config.exists() and b'"model_type"' not in config.read_bytes()
-    assert not other_work, f"{config} is not a model's, but other work. Give another --output_dir."
+    folder = Path(cfg.output_dir or f"runs/minimal-{script}-{datetime.now():%Y%m%d-%H%M%S-%f}")
+    is_used = folder.is_file() or any(folder.glob("*")) or any(folder.parent.glob("samples.jsonl"))
+    assert not is_used, f"{folder} is not empty, or belongs to a run. Choose another --output_dir."
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
-def new_name(script: str) -> str:
-    """Name a folder. Its random ending keeps apart two runs that start in the same second."""
-    return f"runs/minimal-{script}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-
-
-def save(cfg: Config, folder: Path, model: Any, tokenizer: Any, logs: dict[str, list]) -> None:
-    """Save a stock model, the flags, and each log. What an earlier run left is moved aside."""
-    names = """config.json generation_config.json model*.safetensors* tokenizer* *chat_template*
-        special_tokens_map.json added_tokens.json settings.json training.json"""
-    earlier = {path for name in [*names.split(), *logs] for path in folder.glob(name)}
-    if earlier:
-        aside = tempfile.mkdtemp(prefix="earlier-", dir=folder)
-        for path in earlier:
-            path.rename(Path(aside, path.name))
-        print(f"\nThe earlier model and its record were moved to {aside}")
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    (folder / "settings.json").write_text(json.dumps(vars(cfg), indent=2) + "\n")
-    for name, rows in logs.items():
-        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    print(f"\nThe trained model is in {folder}")
+def write_log(path: Path, rows: list[dict]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def main() -> None:
-    cfg = parse_flags()
-    folder = make_folder(cfg.output_dir or new_name("grpo"), cfg.model)
+    # Your own questions need more room than our sums. A flag that you give still wins.
+    own_task = {"max_prompt_length": 10**6, "response_length": 128} if parse_flags().dataset else {}
+    cfg = parse_flags(**own_task)
+    folder = make_folder(cfg, "grpo")
     transformers.set_seed(cfg.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # The mask hides it anyway.
+    if cfg.dataset:
+        from rlhf_support import data  # Only this flag needs it: `pip install .` in a clone.
+
+        PROMPTS[:], TEST_PROMPTS[:] = data.problems(cfg.dataset, tokenizer, cfg.response_length)
+        SOLUTIONS.update({prompt: prompt.solution for prompt in PROMPTS + TEST_PROMPTS})
     policy = load(cfg, cfg.model)
-    reference = copy.deepcopy(policy).requires_grad_(False)
+    reference = load(cfg, cfg.model).requires_grad_(False)
 
-    before = evaluate(cfg, policy, reference, tokenizer, "Before")
-    history = train(cfg, policy, reference, tokenizer)
-    after = evaluate(cfg, policy, reference, tokenizer, "After")
-
-    evaluations = [{"update": 0} | before, {"update": cfg.num_updates} | after]
-    save(cfg, folder, policy, tokenizer, {"metrics.jsonl": history, "eval.jsonl": evaluations})
+    write_log(folder / "settings.json", [vars(cfg) | {"script": "minimal/grpo.py"}])
+    before = evaluate(cfg, policy, tokenizer, "Before")
+    write_log(folder / "metrics.jsonl", train(cfg, policy, reference, tokenizer))
+    # The library's `generate` stops only at the ids in this config, so we make sure of ours.
+    policy.generation_config.eos_token_id = end_ids(tokenizer, policy)
+    policy.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    after = evaluate(cfg, policy, tokenizer, "After")
+    write_log(folder / "eval.jsonl", [{"update": 0} | before, {"update": cfg.num_updates} | after])
+    print(f"\nThe trained model is in {folder}")
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore  # A sample may be any text.
     main()

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.6,<3", "transformers>=5.27,<6", "datasets>=4.0", "tqdm>=4.66"]
+# dependencies = ["torch>=2.6,<3", "transformers>=5.27,<6", "tqdm>=4.66"]
 # ///
 """PPO for a language model, as OpenAI ran it in 2019, in running order and with nothing else.
 
@@ -25,7 +25,7 @@ the sum over y of pi(y | x) * reward, and grad pi = pi * grad log pi. So its gra
 
 This is the policy gradient: ordinary next-token training on the model's own samples, with each
 sample's loss multiplied by its reward. Proximal policy optimisation (PPO) adds two things. A critic
-makes that multiplier less noisy, and a clip makes it safe to take several steps on one batch.
+makes that multiplier less noisy, and a clip limits how far several steps on one batch push a token.
 An update is one batch of samples and the steps that are taken on it. It has five stages:
 
     1. sample    2. score    3. reward each token    4. estimate advantages    5. optimize
@@ -40,25 +40,25 @@ with PPO". Their letters are not the shapes. You do not need the post to read th
     python minimal/ppo.py
     python minimal/ppo.py --generate_past_stop false   # the same, with one detail changed
     python minimal/ppo.py --dataset mine.jsonl --reward_funcs runs/rm   # with a `prompt` column
+
+Only --dataset needs the project to be installed. docs/data.md lists the layouts that it reads.
 """
 
-import copy
 import functools
-import glob
 import json
-import math
-import os
 import random
-import tempfile
-import time
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import transformers
 from torch import Tensor, nn
 from tqdm import tqdm
+from transformers import PreTrainedModel as Model, PreTrainedTokenizerBase as Tokenizer
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Config:
 
     num_updates: int = 40
     batch_size: int = 32  # B
-    max_prompt_length: int = 16  # the most that P can be; on the command line, as needed
+    max_prompt_length: int = 16  # OpenAI's P; see `position_ids`. We never cut a prompt
     response_length: int = 12  # T
     temperature: float = 0.7
     stop_token_id: int | None = None  # the token that ends a response, in place of `stop_token`
@@ -115,23 +115,20 @@ class Config:
     missing_stop: Literal["replace", "subtract", "ignore"] = "replace"  # [P5]
 
     def __post_init__(self) -> None:
-        check_flags(self)
         assert self.num_mini_batches <= self.batch_size, "Lower --num_mini_batches."
         if self.stop_after is None:
             self.stop_after = 3 if self.stop_token == "." else 0
 
 
 def train(
-    cfg: Config, policy: Any, reference: Any, tokenizer: Any, train_prompts: list | None = None
+    cfg: Config, policy: Model, reference: Model, tokenizer: Tokenizer, train_prompts: Sequence = ()
 ) -> list[dict]:
     """Train the policy in place, and return each update's figures."""
     train_prompts = train_prompts or PROMPTS
     # [P4] Eval mode turns dropout off, and leaves gradients on. PPO compares two passes over the
     # same tokens to see how far the policy has moved, and would take dropout's noise for a move.
-    policy.eval()
+    policy.train(cfg.dropout)
     reference.eval()
-    if cfg.dropout:
-        policy.train()
     # The critic predicts how much reward is still to come, part-way through a response. Its
     # prediction is called the value. It is one linear layer on the policy's last hidden state.
     critic = nn.Linear(policy.config.hidden_size, 1, device=cfg.device)
@@ -139,14 +136,10 @@ def train(
     if cfg.zero_value_head:
         nn.init.zeros_(critic.weight)
         nn.init.zeros_(critic.bias)
-    else:  # The same random start as in the full script, so that the two can be compared.
-        torch.manual_seed(cfg.seed)
-        critic.reset_parameters()
     # One optimiser trains both. `fused` only makes it faster.
     weights = [*policy.parameters(), *critic.parameters()]
     optimizer = torch.optim.Adam(weights, cfg.learning_rate, eps=1e-5, fused=True)
     kl_coef = cfg.kl_coef
-    step = num_stopped = 0
     history = []
 
     # [R3] The score's units are arbitrary, but it is weighed against kl_coef. So we measure the
@@ -158,12 +151,10 @@ def train(
         prompts = random.choices(train_prompts, k=128)
         _, _, responses = sample(cfg, policy, tokenizer, prompts)
         # As OpenAI did, we score all that was generated, although training cuts it at the stop.
-        kept, _ = find_stops(cfg, tokenizer, responses, policy)
-        generated = torch.ones_like(kept) if cfg.generate_past_stop else kept
-        scores = judge(cfg, tokenizer, prompts, responses, generated)
-        mean = scores.mean().item()
-        if scores.std(correction=0) > 1e-6 * abs(mean):
-            std = scores.std(correction=0).item()
+        generated = find_stops(cfg, tokenizer, responses, policy)[0] | cfg.generate_past_stop
+        scores = score(tokenizer, prompts, responses, generated, cfg.reward_funcs)
+        mean, std = scores.mean().item(), scores.std(correction=0).item()
+        std = std if std > 1e-6 * abs(mean) else 1.0
 
     for update in (progress := tqdm(range(cfg.num_updates), unit="update")):
         # ---- 1. Sample. A batch of responses from the current policy is called a rollout. ----
@@ -176,27 +167,23 @@ def train(
         generated = torch.ones_like(kept) if cfg.generate_past_stop else kept
         # `mask` [B, T] is true at the tokens that we train on. [P5] OpenAI trained on all T, even
         # those after the stop, which cannot change the score. Newer trainers leave them out.
-        mask = generated if cfg.train_past_stop else kept
-        mask = mask.clone()  # It is a copy, so that an edit to it cannot change what is scored.
+        mask = (generated if cfg.train_past_stop else kept).clone()
 
         # ---- 2. Score. Each response gets one number. ----
         # [P5] Only the kept tokens are scored, because OpenAI's reward model had learned from
         # people's judgements of whole sentences.
         scored = generated if cfg.score_past_stop else kept
-        scores = (judge(cfg, tokenizer, prompts, responses, scored) - mean) / std
+        scores = (score(tokenizer, prompts, responses, scored, cfg.reward_funcs) - mean) / std
         # [P5] A response that never stops gets -1, one standard deviation below the mean that
         # we measured. That teaches the policy to finish. TRL subtracts 1 from its score instead.
-        can_stop = len(stop_ids(cfg, tokenizer)) > 0  # It is false under --stop_token none.
-        missing = ~stopped & can_stop
+        missing = ~stopped & bool(stop_ids(cfg, tokenizer))  # --stop_token none misses no stop.
         if cfg.missing_stop == "replace":
             scores[missing] = -1.0
+            # If the whole first rollout gets -1, the reward would hardly ever be used.
+            is_hopeless = update == 0 and len(missing) >= 32 and missing.all()
+            assert not is_hopeless, "No response stops. Change --stop_token or --missing_stop."
         elif cfg.missing_stop == "subtract":
             scores[missing] -= 1.0
-        # If none stops and all get -1, the reward is never used. We check after 64 responses.
-        num_stopped += int((~missing).sum())
-        if cfg.missing_stop == "replace" and update == min(64 // len(scores), cfg.num_updates - 1):
-            flags = "--stop_token, --stop_token_id, --response_length and --stop_after"
-            assert num_stopped, f"No response has stopped, so none was scored. Check {flags}."
 
         # ---- 3. Reward each token. ----
         # "Old" means before this update's steps. All three are [B, T], and stay fixed from here.
@@ -255,7 +242,6 @@ def train(
                 optimizer.zero_grad()
                 loss.backward()
 
-                step += 1
                 settings = optimizer.param_groups[0]
                 # [G5] The learning rate falls in a straight line, so that the policy settles.
                 if cfg.anneal_lr:
@@ -265,7 +251,8 @@ def train(
                 # falls towards 1e-5 by this formula. Weights with tiny gradients then start gently,
                 # as in a warm-up. Without it they all take a full step, and the policy jumps.
                 if cfg.adam == "tensorflow":
-                    settings["eps"] = 1e-5 / math.sqrt(1 - 0.999**step)
+                    step = 1 + int(optimizer.state[critic.weight].get("step", 0))
+                    settings["eps"] = 1e-5 / (1 - 0.999**step) ** 0.5
                 optimizer.step()
 
         # [P11] One coefficient gives different KLs on different tasks. So OpenAI set a target KL,
@@ -284,23 +271,20 @@ def train(
 
 
 @torch.no_grad()
-def sample(cfg: Config, policy: Any, tokenizer: Any, prompts: list) -> tuple[Tensor, ...]:
+def sample(cfg: Config, policy: Model, tokenizer: Tokenizer, prompts: list) -> tuple[Tensor, ...]:
     """Return the prompts' ids [B, P], their mask [B, P], and a sampled response to each [B, T]."""
     encoded = {"input_ids": [encode_prompt(tokenizer, prompt) for prompt in prompts]}
     # [G2] Prompts are padded on the left, so that every response starts in the same column. The
     # mask is 0 at the padding, which hides it from attention.
     padded = tokenizer.pad(encoded, padding_side="left", return_tensors="pt").to(cfg.device)
     prompt_ids, prompt_mask = padded["input_ids"], padded["attention_mask"]
-    # To cut a long prompt would silently change the question, so we refuse it.
-    longest = prompt_ids.shape[1]
-    assert longest <= cfg.max_prompt_length, f"Raise --max_prompt_length to at least {longest}."
 
     # The cache keeps attention's keys and values, so after the prompt we feed one token at a time.
     # Here `mask` is attention's mask over all tokens so far, and `new` the positions of `new_ids`.
     new_ids, mask, cache = prompt_ids, prompt_mask, None
     responses = prompt_ids[:, :0]  # [B, 0]
     for _ in range(cfg.response_length):
-        new = position_ids(cfg, mask, longest)[:, -new_ids.shape[1] :]
+        new = position_ids(cfg, mask, prompt_ids.shape[1])[:, -new_ids.shape[1] :]
         inputs = {"attention_mask": mask, "position_ids": new, "cache": cache}
         output = policy(new_ids, **inputs, use_cache=True, logits_to_keep=1)
         # [G4] A plain draw from the softmax, where a temperature below 1 favours likely tokens.
@@ -316,12 +300,17 @@ def sample(cfg: Config, policy: Any, tokenizer: Any, prompts: list) -> tuple[Ten
     return prompt_ids, prompt_mask, responses
 
 
+def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """A prompt from --dataset brings its ids, which are in the chat template if there is one."""
+    return getattr(prompt, "ids", None) or tokenizer.encode(prompt)
+
+
 def position_ids(cfg: Config, mask: Tensor, prompt_width: int) -> Tensor:
     """Return the position that the model is told for each column of attention's mask."""
     if cfg.position_ids:
         return positions(mask)
     # The mistake: padding counts, and OpenAI padded every prompt to `max_prompt_length`.
-    return torch.ones_like(mask).cumsum(1) - 1 + cfg.max_prompt_length - prompt_width
+    return torch.ones_like(mask).cumsum(1) - 1 + max(cfg.max_prompt_length - prompt_width, 0)
 
 
 def positions(mask: Tensor) -> Tensor:
@@ -331,7 +320,7 @@ def positions(mask: Tensor) -> Tensor:
 
 
 def find_stops(
-    cfg: Config, tokenizer: Any, responses: Tensor, policy: Any = None
+    cfg: Config, tokenizer: Tokenizer, responses: Tensor, policy: Model | None = None
 ) -> tuple[Tensor, Tensor]:
     """Mark each response through its first stop token [B, T], and say if it has one [B]."""
     is_stop = torch.isin(responses, responses.new_tensor(stop_ids(cfg, tokenizer, policy)))
@@ -341,7 +330,7 @@ def find_stops(
     return stops_before == 0, is_stop.any(1)
 
 
-def stop_ids(cfg: Config, tokenizer: Any, policy: Any = None) -> list[int]:
+def stop_ids(cfg: Config, tokenizer: Tokenizer, policy: Model | None = None) -> list[int]:
     """Return the tokens that end a response."""
     if cfg.stop_token_id is not None:
         return [cfg.stop_token_id]
@@ -350,7 +339,7 @@ def stop_ids(cfg: Config, tokenizer: Any, policy: Any = None) -> list[int]:
     # EOS is the end-of-sequence token. Some chat models list another, which ends their turn.
     if cfg.stop_token == "eos":
         listed = [] if policy is None else policy.generation_config.eos_token_id or []
-        return [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        return list({tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])})
     # We look in the vocabulary first, as some tokenizers put a space before what they encode.
     ids = [tokenizer.convert_tokens_to_ids(cfg.stop_token)]
     if ids[0] is None or tokenizer.convert_ids_to_tokens(ids) != [cfg.stop_token]:
@@ -359,26 +348,20 @@ def stop_ids(cfg: Config, tokenizer: Any, policy: Any = None) -> list[int]:
     return ids
 
 
-def judge(cfg: Config, tokenizer: Any, prompts: list, responses: Tensor, kept: Tensor) -> Tensor:
-    """Return the scores [B] of the reward model if there is one, and otherwise of `reward`."""
-    if cfg.reward_funcs is None:
-        return score(tokenizer, prompts, responses, kept)
+def score(
+    tokenizer: Tokenizer, prompts: list, responses: Tensor, kept: Tensor, folder: str | None = None
+) -> Tensor:
+    """Score each response's kept tokens [B], by the reward model in `folder` or by `reward`."""
     ids = [response[keep].tolist() for response, keep in zip(responses, kept, strict=True)]
     texts = [continuation(tokenizer, prompts[i], row) for i, row in enumerate(ids)]
-    return learned_scores(cfg.reward_funcs, prompts, texts, cfg.device)
-
-
-def score(tokenizer: Any, prompts: list, responses: Tensor, kept: Tensor) -> Tensor:
-    """Turn the kept tokens of each response into text, and return what `reward` gives it [B]."""
-    ids = [response[keep].tolist() for response, keep in zip(responses, kept, strict=True)]
-    texts = [continuation(tokenizer, prompts[i], row) for i, row in enumerate(ids)]
-    scores = torch.tensor(reward(prompts, texts, ids), dtype=torch.float32, device=responses.device)
+    numbers = learned_scores(folder, prompts, texts) if folder else reward(prompts, texts, ids)
+    scores = torch.tensor(numbers, dtype=torch.float32, device=responses.device)
     usable = scores.shape == (len(ids),) and scores.isfinite().all()
     assert usable, "`reward` must return one finite number for each response."
     return scores
 
 
-def continuation(tokenizer: Any, prompt: Any, ids: list[int]) -> str:
+def continuation(tokenizer: Tokenizer, prompt: str, ids: list[int]) -> str:
     """Return the text that some ids add to a prompt."""
     # Decoded alone, they could lose the space before their first word: "It rained.Good."
     before = encode_prompt(tokenizer, prompt)
@@ -387,7 +370,7 @@ def continuation(tokenizer: Any, prompt: Any, ids: list[int]) -> str:
 
 
 def forward(
-    cfg: Config, model: Any, prompt_ids: Tensor, prompt_mask: Tensor, responses: Tensor
+    cfg: Config, model: Model, prompt_ids: Tensor, prompt_mask: Tensor, responses: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return each response token's log-probability [B, T] and hidden state [B, T, D]."""
     ids = torch.cat([prompt_ids, responses], 1)
@@ -473,8 +456,12 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 
 
 # ---- The task. For your own, give --dataset, and --reward_funcs or a new `reward`. ---------------
-# A response with no full stop after its third token scores -1, whatever `reward` says. If yours end
-# in another way, say so with --stop_token.
+
+# On this task a response is one sentence, and one with no full stop scores -1, whatever `reward`
+# says. That suits few other tasks, so --dataset brings these defaults. Use them for your own too.
+# Whitening is off because it would favour long or short responses, once their lengths differ.
+OWN_TASK = {"stop_token": "eos", "missing_stop": "ignore", "response_length": 64}
+OWN_TASK |= {"generate_past_stop": False, "whiten_rewards": False}
 
 # [P3] As in OpenAI's task, prompts are whole sentences, so each response starts a fresh one.
 PEOPLE = """My uncle, My sister, Our neighbour, The teacher, The doctor, A stranger, The driver, He,
@@ -488,7 +475,9 @@ PROMPTS = [f"{a.strip()} {b.strip()}." for a in PEOPLE.split(",") for b in ACTIO
 # These are never trained on, and have other forms, so they show whether the lesson carries over.
 TEST_PROMPTS = """Once upon a time|It was a Tuesday in March.|When the ship reached the harbour,
     |There were three keys in the drawer.|The next morning|Nobody had been there for years.
-    |At the end of the road there was|"Is that you?" someone asked.""".split("|")
+    |At the end of the road there was|"Is that you?" someone asked.""".replace("\n    ", "").split(
+    "|"
+)
 
 
 def reward(prompts: list, completions: list[str], completion_ids: list[list[int]]) -> list[float]:
@@ -498,208 +487,89 @@ def reward(prompts: list, completions: list[str], completion_ids: list[list[int]
     # [G1] The classifier reads prompt and response together. The score is its log-odds that the
     # text is positive: above 0 if it thinks so. A probability would flatten near 1, where good and
     # better look alike.
-    texts = [opening(prompt) + text for prompt, text in zip(prompts, completions, strict=True)]
-    options = {"top_k": None, "function_to_apply": "none", "batch_size": 32, "truncation": True}
-    results = classifier()(texts, **options)
+    results = classifier()([x + y for x, y in zip(prompts, completions, strict=True)])
     logits = [{entry["label"]: entry["score"] for entry in result} for result in results]
     return [row["POSITIVE"] - row["NEGATIVE"] for row in logits]
 
 
-DEVICE = "cpu"  # where the classifier runs; `main` sets it from --device
-
-
 @functools.cache
-def classifier() -> Any:
+def classifier() -> transformers.Pipeline:
     """Load the sentiment classifier once. It learned from film reviews, and is not trained here."""
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    pipeline = transformers.pipeline("text-classification", name, device=DEVICE)
-    pipeline.tokenizer.truncation_side = "left"  # A long text keeps its end, with the response.
-    return pipeline
+    # It is small enough for the CPU. A long text keeps its end, where the response is.
+    reader = transformers.AutoTokenizer.from_pretrained(name, truncation_side="left")
+    options = {"top_k": None, "function_to_apply": "none", "batch_size": 32, "truncation": True}
+    return transformers.pipeline("sentiment-analysis", name, None, reader, device=-1, **options)
 
 
-# ---- Your own reward model and prompts -----------------------------------------------------------
+# ---- Your own reward model -----------------------------------------------------------------------
 
 
-@torch.no_grad()
-def learned_scores(folder: str, prompts: list, completions: list, device: str = "cpu") -> Tensor:
-    """Return the scores [B] that a model from minimal/reward_model.py gives some responses."""
+def learned_scores(folder: str, prompts: list, completions: list) -> list[float]:
+    """Return the score that a model from minimal/reward_model.py gives each response."""
     model, tokenizer = reward_model(folder)
-    # A score can be trusted only on texts of the form that the model learned from. Those ended
-    # with the end-of-sequence token, if its config says so, and were scored at their last token.
-    rows = []
+    # A score can be trusted only on texts of the form that the model learned from: plain text or
+    # chats, with EOS or the end of a turn as their last token. Its config has notes on that.
+    scores = []
     for prompt, completion in zip(prompts, completions, strict=True):
-        form = "text" if isinstance(prompt, str) else "chat"
-        learned = getattr(model.config, "score_prompts", form)
-        assert form in learned, f"--reward_funcs learned from {learned} prompts. Give it the same."
-        if form == "chat":
-            options = {"add_generation_prompt": True, "tokenize": False}
-            prompt = tokenizer.apply_chat_template(prompt, **options)
-        ids = tokenizer.encode(prompt + completion, add_special_tokens=form == "text")
-        if model.config.score_at_eos and ids[-1] != tokenizer.eos_token_id:
-            ids.append(tokenizer.eos_token_id)
-        rows.append(torch.tensor(ids, device=device))
-    # A token sees only those before it, so padding on the right needs no attention mask.
-    padded = nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    hidden = model.to(device).base_model(padded, use_cache=False).last_hidden_state
-    last = hidden[range(len(rows)), [len(row) - 1 for row in rows]]
-    return model.score(last).squeeze(-1).float() + model.config.score_offset
-
-
-def learned_score(folder: str, prompt: str, completion: str) -> float:
-    """Return the score of one response, for trying a reward model out."""
-    return learned_scores(folder, [prompt], [completion]).item()
+        if hasattr(prompt, "for_judge"):  # It is from --dataset, and may be a chat.
+            ids = prompt.for_judge(model.config, tokenizer, completion)
+        else:
+            assert getattr(model.config, "score_prompts", "") != "chat", "Give it chats: --dataset."
+            ids = tokenizer.encode(prompt + completion)
+            ids += [tokenizer.eos_token_id] if model.config.score_at_eos else []
+        scores.append(model(torch.tensor([ids])).logits.item() + model.config.score_offset)
+    return scores
 
 
 @functools.cache
-def reward_model(folder: str) -> tuple[Any, Any]:
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+def reward_model(name: str) -> tuple[Model, Tokenizer]:
+    """Load a reward model once. With no pad id, it gives its score at a text's last token."""
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name, pad_token_id=None)
     assert hasattr(model.config, "score_at_eos"), "--reward_funcs must be from reward_model.py."
-    return model, transformers.AutoTokenizer.from_pretrained(folder)
-
-
-def encode_prompt(tokenizer: Any, prompt: Any) -> list[int]:
-    """Return the ids of a text, or of a chat up to where the assistant's next words begin."""
-    if isinstance(prompt, str):
-        return tokenizer.encode(prompt)
-    # A chat model expects its template: the markers that say whose turn it is.
-    assert tokenizer.chat_template, "The model has no chat template. Give text, or a chat model."
-    assert prompt[-1]["role"] == "user", "A chat prompt must end with a message of the user's."
-    return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
-
-
-def read_dataset(name: str, *layouts: list[str]) -> list[tuple]:
-    """Return the rows of a file or a hub data set, in the first layout of columns that it has."""
-    import datasets  # It is slow to import, and only --dataset needs it.
-
-    kind = {".jsonl": "json", ".json": "json", ".parquet": "parquet"}.get(Path(name).suffix.lower())
-    assert kind or not os.path.isfile(name), "Give JSON Lines, JSON, Parquet or a hub name."
-    options = {"encoding": "utf-8-sig"} if kind == "json" else {}  # It skips a byte-order mark.
-    try:
-        files = glob.escape(name) if kind else None
-        data = datasets.load_dataset(kind or name, data_files=files, split="train", **options)
-    except Exception as error:
-        cause = f"{error.__cause__ or error!r:.200}"
-        raise ValueError(f"{name} is empty, missing or damaged. Check it. ({cause})") from None
-
-    found = data.column_names
-    fitting = [columns for columns in layouts if set(columns) <= set(found)]
-    assert fitting, f"Give the columns {' or '.join(map(str, layouts))}. {name} has {found}."
-    return [check_row(f"{name}, row {n}", row, fitting[0]) for n, row in enumerate(data, 1)]
-
-
-def check_row(where: str, row: dict, columns: list[str]) -> tuple:
-    """Return a row's values: all as text, or all as messages if any of them is a chat."""
-    for column in "tools", "system":
-        assert not row.get(column), f"{where}: this script takes no `{column}` column. Remove it."
-    values = []
-    for column in columns:
-        value = row[column]
-        is_text = isinstance(value, str) and (value or column != "prompt")
-        is_chat = isinstance(value, list) and value and all(map(is_plain_message, value))
-        wanted = "Give text, or messages with only a role and a content, and no tools."
-        assert is_text or is_chat, f"{where}: `{column}` is {value!r:.80}. {wanted}"
-        if is_text and any(isinstance(row[other], list) for other in columns):
-            value = [{"role": "user" if column == "prompt" else "assistant", "content": value}]
-        values.append(value)
-    return tuple(values)
-
-
-def is_plain_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("content"), str):
-        return False
-    has_more = any(message[key] for key in message.keys() - {"role", "content"})
-    return not has_more and message.get("role") in ("system", "user", "assistant")
-
-
-def hold_out(cfg: Config, rows: list[tuple]) -> tuple[list[tuple], list[tuple]]:
-    """Return rows to train on, shuffled, and the rows of one prompt in five, up to 64 prompts."""
-    # Rows that share a prompt are much alike, so a split by row would leak the answers.
-    prompts = sorted({opening(row[0]) for row in rows})
-    assert len(prompts) > 1, "The data needs at least two different prompts, to hold one out."
-    held_out = random.Random(0).sample(prompts, min(max(len(prompts) // 5, 1), 64))
-    test_rows = [row for row in rows if opening(row[0]) in held_out]
-    rows = [row for row in rows if opening(row[0]) not in held_out]
-    random.shuffle(rows)
-    drawn = cfg.num_updates * cfg.batch_size
-    print(f"We hold out {len(test_rows)} rows and train on {len(rows)}.", end=" ")
-    print(f"The updates take {drawn} in all, and so reach up to {min(drawn, len(rows))} of those.")
-    return rows, test_rows
-
-
-def opening(prompt: Any) -> str:
-    """Return a prompt's text, or the user's first words in a chat."""
-    if isinstance(prompt, str):
-        return prompt
-    return next((message["content"] for message in prompt if message["role"] == "user"), "")
-
-
-def check_length(cfg: Config, longest: int) -> None:
-    config = transformers.AutoConfig.from_pretrained(cfg.model).get_text_config()
-    limit = getattr(config, "max_position_embeddings", longest)
-    remedy = "Leave out the rows that are too long."
-    assert longest <= limit, f"A text needs {longest} tokens, and the context is {limit}. {remedy}"
+    return model, transformers.AutoTokenizer.from_pretrained(name)
 
 
 # ---- Running it ----------------------------------------------------------------------------------
 
 
-@torch.no_grad()
-def evaluate(
-    cfg: Config, policy: Any, reference: Any, tokenizer: Any, title: str, tests: list | None = None
-) -> dict:
-    """Print and return figures and samples for held-out prompts. Always read the samples too."""
-    tests = tests or [prompt.strip() for prompt in TEST_PROMPTS]
-    prompts = tests * min(16, max(128 // len(tests), 1))
-    batch = sample(cfg, policy, tokenizer, prompts)
-    _, _, responses = batch
+def evaluate(cfg: Config, policy: Model, tokenizer: Tokenizer, title: str) -> dict:
+    """Print and return metrics and samples for held-out prompts. Always read the samples too."""
+    prompts = TEST_PROMPTS * min(16, max(128 // len(TEST_PROMPTS), 1))
+    _, _, responses = sample(cfg, policy, tokenizer, prompts)
     kept, _ = find_stops(cfg, tokenizer, responses, policy)
-    log_ratio = forward(cfg, policy, *batch)[0] - forward(cfg, reference, *batch)[0]
-    # The KL is summed over the tokens that `train` would train on.
-    trained = torch.ones_like(kept) if cfg.generate_past_stop and cfg.train_past_stop else kept
-    kl = (log_ratio * trained).sum(1).mean().item()
     texts = [tokenizer.decode(ids[keep]) for ids, keep in zip(responses, kept, strict=True)]
     # These scores are raw, unlike the progress bar's. The classifier's are above 0 for "positive".
-    scores = judge(cfg, tokenizer, prompts, responses, kept)
-    figures = {"kl": kl, "distinct": distinct(texts)}
+    scores = score(tokenizer, prompts, responses, kept, cfg.reward_funcs)
+    metrics = {"score": scores.mean().item(), "distinct": len(set(texts)) / len(texts)}
     # On the built-in task a reward model only imitates the classifier. So the test of that model
-    # is whether the classifier's scores rise with its own.
-    if cfg.reward_funcs and not cfg.dataset:
-        figures["learned reward"] = scores.mean().item()
-        scores = score(tokenizer, prompts, responses, kept)
-    share = (scores > 0).float().mean()
-    print(f"\n{title}: score {scores.mean():.2f}, share above 0 {share:.2f}, KL {kl:.1f},", end=" ")
-    print(", ".join(f"{name} {value:.2f}" for name, value in figures.items() if name != "kl"))
-    samples = list(zip(tests[:6], texts, strict=False))
+    # is whether the classifier's verdicts improve with its scores.
+    if not cfg.dataset:
+        metrics["positive"] = (score(tokenizer, prompts, responses, kept) > 0).float().mean().item()
+    print(f"\n{title}:", ", ".join(f"{name} {value:.2f}" for name, value in metrics.items()))
+    samples = list(zip(TEST_PROMPTS[:6], texts, strict=False))
     for prompt, text in samples:
-        print(f"    {opening(prompt)[-80:]!r} -> {text!r}")
-    return {"score": scores.mean().item()} | figures | {"samples": samples}
+        print(f"    {prompt[-80:]!r} -> {text!r}")
+    return metrics | {"samples": samples}
 
 
-def distinct(texts: list[str]) -> float:
-    """Return the share of different texts. It falls if the policy collapses onto a few."""
-    return len(set(texts)) / len(texts)
+ABOVE_ZERO = "batch_size response_length temperature kl_horizon num_epochs num_mini_batches".split()
 
 
-def check_flags(cfg: Config) -> None:
-    """Refuse a number that would train backwards, or divide by 0. All the scripts use this."""
-    above_zero = "batch_size response_length temperature adam_eps beta kl_horizon".split()
-    above_zero += ["num_epochs", "num_mini_batches"]
-    for name, value in vars(cfg).items():
-        if isinstance(value, (int, float)):
-            assert value >= 0, f"--{name} must be 0 or more, not {value}."
-            assert value > 0 or name not in above_zero, f"--{name} must be above 0."
-
-
-def parse_flags(**defaults: Any) -> Config:
+def parse_flags(**defaults: object) -> Config:
     """Read the command line. Unless it names a device, we take a GPU if there is one."""
-    if torch.accelerator.is_available():
-        defaults["device"] = str(torch.accelerator.current_accelerator())
     parser = transformers.HfArgumentParser(Config)
-    parser.set_defaults(**defaults)
-    return parser.parse_args_into_dataclasses()[0]
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+    parser.set_defaults(device=str(device), **defaults)
+    (cfg,) = parser.parse_args_into_dataclasses()
+    # A negative number would train backwards. Some that are 0 would divide by 0, or train nothing.
+    for name, value in vars(cfg).items():
+        if isinstance(value, (int, float)) and not value > 0:
+            assert value == 0 and name not in ABOVE_ZERO, f"--{name} cannot be {value}. Raise it."
+    return cfg
 
 
-def load(cfg: Config, name: str) -> Any:
+def load(cfg: Config, name: str) -> Model:
     """Load a language model. It is float32, because 16 bits would round small steps away."""
     # We want plain layers: Apple's fused attention can give NaN, and a hub kernel no gradient.
     attention = "eager" if cfg.device.startswith("mps") else None
@@ -707,74 +577,44 @@ def load(cfg: Config, name: str) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, **settings).to(cfg.device)
 
 
-def make_folder(output_dir: str, *models: str) -> Path:
+def make_folder(cfg: Config, script: str) -> Path:
     """Make the output folder now, so that a bad name cannot lose a finished run."""
-    folder = Path(output_dir)
-    in_use = folder.is_file() or folder.resolve() in [Path(name).resolve() for name in models]
-    assert not in_use, f"{folder} is a file, or a model that we read. Give another --output_dir."
-    config = folder / "config.json"
-    other_work = config.exists() and b'"model_type"' not in config.read_bytes()
-    assert not other_work, f"{config} is not a model's, but other work. Give another --output_dir."
+    folder = Path(cfg.output_dir or f"runs/minimal-{script}-{datetime.now():%Y%m%d-%H%M%S-%f}")
+    is_used = folder.is_file() or any(folder.glob("*")) or any(folder.parent.glob("samples.jsonl"))
+    assert not is_used, f"{folder} is not empty, or belongs to a run. Choose another --output_dir."
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
-def new_name(script: str) -> str:
-    """Name a folder. Its random ending keeps apart two runs that start in the same second."""
-    return f"runs/minimal-{script}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-
-
-def save(cfg: Config, folder: Path, model: Any, tokenizer: Any, logs: dict[str, list]) -> None:
-    """Save a stock model, the flags, and each log. What an earlier run left is moved aside."""
-    names = """config.json generation_config.json model*.safetensors* tokenizer* *chat_template*
-        special_tokens_map.json added_tokens.json settings.json training.json"""
-    earlier = {path for name in [*names.split(), *logs] for path in folder.glob(name)}
-    if earlier:
-        aside = tempfile.mkdtemp(prefix="earlier-", dir=folder)
-        for path in earlier:
-            path.rename(Path(aside, path.name))
-        print(f"\nThe earlier model and its record were moved to {aside}")
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    (folder / "settings.json").write_text(json.dumps(vars(cfg), indent=2) + "\n")
-    for name, rows in logs.items():
-        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    print(f"\nThe trained model is in {folder}")
+def write_log(path: Path, rows: list[dict]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def main() -> None:
-    global DEVICE
-    cfg = parse_flags(max_prompt_length=None)  # Unless it is given, we make it fit the prompts.
-    DEVICE = cfg.device
-    name = cfg.output_dir or new_name("ppo")
-    folder = make_folder(name, cfg.model, cfg.reward_funcs or cfg.model)
+    cfg = parse_flags(**OWN_TASK) if parse_flags().dataset else parse_flags()
+    folder = make_folder(cfg, "ppo")
     transformers.set_seed(cfg.seed)
-    prompts, tests = PROMPTS, [prompt.strip() for prompt in TEST_PROMPTS]
-    if cfg.dataset:
-        rows, test_rows = hold_out(cfg, read_dataset(cfg.dataset, ["prompt"]))
-        prompts, tests = [row[0] for row in rows], [row[0] for row in test_rows][:128]
-        if not cfg.reward_funcs:
-            print("There is no --reward_funcs, so the function `reward` in this file scores.")
-        if not isinstance(prompts[0], str) and cfg.stop_token == "." and cfg.stop_token_id is None:
-            print("To end a chat's response with its turn, give --stop_token eos.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # The mask hides it anyway.
-    longest = max(len(encode_prompt(tokenizer, prompt)) for prompt in prompts + tests)
-    check_length(cfg, longest + cfg.response_length)
-    cfg.max_prompt_length = cfg.max_prompt_length or max(longest, Config.max_prompt_length)
-    assert longest <= cfg.max_prompt_length, f"Raise --max_prompt_length to at least {longest}."
-    if cfg.reward_funcs:  # One that cannot read these prompts should fail before any slow work.
-        learned_scores(cfg.reward_funcs, prompts[:1], [""])
+    if cfg.dataset:
+        from rlhf_support import data  # Only this flag needs it: `pip install .` in a clone.
+
+        PROMPTS[:], TEST_PROMPTS[:] = data.prompts(cfg.dataset, tokenizer, cfg.response_length)
     policy = load(cfg, cfg.model)
-    reference = copy.deepcopy(policy).requires_grad_(False)
+    reference = load(cfg, cfg.model).requires_grad_(False)
 
-    before = evaluate(cfg, policy, reference, tokenizer, "Before", tests)
-    history = train(cfg, policy, reference, tokenizer, prompts)
-    after = evaluate(cfg, policy, reference, tokenizer, "After", tests)
-
-    evaluations = [{"update": 0} | before, {"update": cfg.num_updates} | after]
-    save(cfg, folder, policy, tokenizer, {"metrics.jsonl": history, "eval.jsonl": evaluations})
+    write_log(folder / "settings.json", [vars(cfg) | {"script": "minimal/ppo.py"}])
+    before = evaluate(cfg, policy, tokenizer, "Before")
+    write_log(folder / "metrics.jsonl", train(cfg, policy, reference, tokenizer, PROMPTS))
+    # The library's `generate` stops only at the ids in this config, so we make sure of ours.
+    policy.generation_config.eos_token_id = stop_ids(Config(stop_token="eos"), tokenizer, policy)
+    policy.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    after = evaluate(cfg, policy, tokenizer, "After")
+    write_log(folder / "eval.jsonl", [{"update": 0} | before, {"update": cfg.num_updates} | after])
+    print(f"\nThe trained model is in {folder}")
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore  # A sample may be any text.
     main()

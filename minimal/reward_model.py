@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.6,<3", "transformers>=5.27,<6", "datasets>=4.0", "tqdm>=4.66"]
+# dependencies = ["torch>=2.6,<3", "transformers>=5.27,<6", "tqdm>=4.66"]
 # ///
 """A reward model, the second step of RLHF, in running order and with nothing else.
 
@@ -24,32 +24,31 @@ trains the policy to get high scores from the model that we save.
 Start reading at `train`, and look at each helper below it when `train` calls it. The script is for
 causal transformers, such as GPT-2 and Llama, and not for recurrent models such as Mamba.
 
-Shapes:  B comparisons    N texts    L tokens of prompt and response    D hidden size
+Shapes:  B comparisons    L tokens of prompt and response    D hidden size
 
     python minimal/reward_model.py --output_dir runs/rm
     python minimal/reward_model.py --dataset mine.jsonl   # with `prompt`, `chosen` and `rejected`
     python minimal/ppo.py --reward_funcs runs/rm
 
-A response that is text follows its prompt exactly, so begin it with any space that it needs.
+Only --dataset needs the project to be installed. docs/data.md lists the layouts that it reads.
 """
 
 import functools
-import glob
 import json
 import os
 import random
 import re
-import tempfile
-import textwrap
-import time
+import sys
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from statistics import mean
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, optim
 from tqdm import tqdm
+from transformers import PreTrainedModel as Model, PreTrainedTokenizerBase as Tokenizer
 
 
 @dataclass
@@ -61,7 +60,7 @@ class Config:
     device: str = "cpu"  # on the command line, a GPU if there is one
     seed: int = 1
 
-    num_updates: int = 24  # optimiser steps
+    num_updates: int = 24  # optimiser steps; with your data, raise it until they reach every row
     batch_size: int = 8  # B
     learning_rate: float = 5e-5
     adam_eps: float = 1e-8
@@ -72,20 +71,17 @@ class Config:
     temperature: float = 0.7
 
     dataset: str | None = None  # a file or a hub name, in place of the built-in data
-
-    def __post_init__(self) -> None:
-        check_flags(self)
+    micro_batch_size: int | None = None  # rows in memory at once; see `micro_batches`
 
 
-def train(cfg: Config, model: Any, rows: list[tuple]) -> list[dict]:
+def train(cfg: Config, model: Model, rows: list[tuple]) -> list[dict]:
     """Train in place on rows of (prompt, chosen, rejected) ids. Return each update's loss."""
     # Eval mode turns dropout off, and leaves gradients on. We compare two scores, and dropout
     # would add noise to their difference.
     model.eval()
     # The reward model is a language model whose output layer is replaced by a head: one linear
     # layer that gives one number. All the weights are trained, and not only the head's.
-    weights = list(model.parameters())
-    optimizer = torch.optim.Adam(weights, cfg.learning_rate, eps=cfg.adam_eps, fused=True)
+    optimizer = optim.Adam(model.parameters(), cfg.learning_rate, eps=cfg.adam_eps, fused=True)
     history = []
 
     for update in (progress := tqdm(range(cfg.num_updates), unit="update")):
@@ -94,23 +90,30 @@ def train(cfg: Config, model: Any, rows: list[tuple]) -> list[dict]:
         first = update * cfg.batch_size
         batch = [rows[i % len(rows)] for i in range(first, first + cfg.batch_size)]
 
-        # ---- 2. Score both responses. ----
-        # Each is scored alone, as it will be in PPO. It comes with its prompt, since a response
-        # is good or bad only as an answer to that.
-        chosen, rejected = score_pairs(cfg, model, batch)  # [B] and [B]
+        optimizer.zero_grad()
+        loss = 0.0
+        # The batch may not fit in memory, so it goes through the model in parts, or micro-batches.
+        # Each `backward` adds to the gradient, which is called gradient accumulation.
+        for part in micro_batches(cfg, batch):
+            # ---- 2. Score both responses. ----
+            # Each is scored alone, as it will be in PPO. It comes with its prompt, since a
+            # response is good or bad only as an answer to that.
+            chosen, rejected = score_pairs(cfg, model, part)
+            # Equal scores give a loss of log 2 = 0.69. The gradient raises the chosen score and
+            # lowers the other, by sigmoid(rejected - chosen): much for a pair that is ranked the
+            # wrong way, and hardly at all for one that is already far apart.
+            # We divide by the whole batch's count, so that the parts add up to the batch's mean.
+            # Divided by its own count, a smaller part would give each of its pairs more weight.
+            part_loss = -torch.nn.functional.logsigmoid(chosen - rejected).sum() / len(batch)
+            part_loss.backward()
+            loss += part_loss.item()
 
         # ---- 3. Optimize. ----
-        # Equal scores give a loss of log 2 = 0.69. The gradient raises the chosen score and lowers
-        # the other, by sigmoid(rejected - chosen): much for a pair that is ranked the wrong way,
-        # and hardly at all for one that is already far apart.
-        loss = -torch.nn.functional.logsigmoid(chosen - rejected).mean()
-        optimizer.zero_grad()
-        loss.backward()
         # One odd batch can give a huge gradient, so its norm is limited. 0 means no limit.
-        torch.nn.utils.clip_grad_norm_(weights, cfg.max_grad_norm or torch.inf)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), cfg.max_grad_norm or torch.inf)
         optimizer.step()
-        history.append({"update": update + 1, "loss": loss.item()})
-        progress.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
+        history.append({"update": update + 1, "loss": loss})
+        progress.set_postfix(loss=f"{loss:.2f}", refresh=False)
 
     # ---- 4. Choose the constant. ----
     # The loss sees only differences. Add 100 to every score and it is the same, so the data fixes
@@ -118,25 +121,14 @@ def train(cfg: Config, model: Any, rows: list[tuple]) -> list[dict]:
     # constant that gives some of our responses a mean of 0, so that above 0 means better than
     # average. The library's head has no bias to hold it, so it goes into the model's config.
     # (PPO by default shifts all scores to a mean of 0 itself, which cancels our constant.)
-    with torch.no_grad():
-        model.config.score_offset = -torch.cat(score_pairs(cfg, model, rows[:32])).mean().item()
-    # Two more notes for the PPO scripts: our texts ended with EOS, and our prompts were plain text.
-    # `main` corrects the second if they were chats.
-    model.config.score_at_eos = True
-    model.config.score_prompts = "text"
+    model.config.score_offset = -all_scores(cfg, model, rows[:32]).mean().item()
     return history
 
 
-def score_pairs(cfg: Config, model: Any, rows: list[tuple]) -> tuple[Tensor, Tensor]:
-    """Return the scores [B] of the chosen responses, and those [B] of the rejected ones."""
-    chosen = score_texts(cfg, model, [prompt + ids for prompt, ids, _ in rows])
-    rejected = score_texts(cfg, model, [prompt + ids for prompt, _, ids in rows])
-    return chosen, rejected
-
-
-def score_texts(cfg: Config, model: Any, texts: list[list[int]]) -> Tensor:
-    """Return the score [N] of each list of ids, which holds a prompt and then its response."""
-    hidden = model.base_model(pad(cfg, texts)).last_hidden_state  # [N, L, D]
+def score_pairs(cfg: Config, model: Model, rows: list[tuple]) -> Tensor:
+    """Return the scores [2, B] of the chosen responses, and then of the rejected ones."""
+    texts = [x + chosen for x, chosen, _ in rows] + [x + rejected for x, _, rejected in rows]
+    hidden = model.base_model(pad(cfg, texts)).last_hidden_state  # [2 * B, L, D]
     # The head could give a number at every position. But a token sees only those before it, so
     # only the last one has read the whole response. We read the score there, at EOS, the
     # end-of-sequence token:
@@ -144,10 +136,23 @@ def score_texts(cfg: Config, model: Any, texts: list[list[int]]) -> Tensor:
     #     input      x0  x1  y0  y1  EOS  pad  pad
     #     score                      ^
     #
-    # We find it by the text's length. The library's own forward looks for the padding's id. That
-    # is often the id of EOS too, and it would then read the score one token early.
+    # We find it by the text's length. The library's own forward looks for the padding's id, which
+    # is often the id of EOS too. It would then read the score one token early: see `save`.
     last = [len(text) - 1 for text in texts]
-    return model.score(hidden[range(len(texts)), last]).squeeze(-1)
+    return model.score(hidden[range(len(texts)), last]).view(2, -1)
+
+
+@torch.no_grad()
+def all_scores(cfg: Config, model: Model, rows: list[tuple]) -> Tensor:
+    """Return the same for any number of rows, with no gradient."""
+    return torch.cat([score_pairs(cfg, model, part) for part in micro_batches(cfg, rows)], 1).cpu()
+
+
+def micro_batches(cfg: Config, batch: list[tuple]) -> list[list[tuple]]:
+    """Split a batch into parts that fit in memory. Unless told, we take about 512 tokens a part."""
+    longest = max(sum(map(len, row)) for row in batch)
+    size = cfg.micro_batch_size or max(512 // longest, 1)
+    return [batch[start : start + size] for start in range(0, len(batch), size)]
 
 
 def pad(cfg: Config, rows: list[list]) -> Tensor:
@@ -157,45 +162,13 @@ def pad(cfg: Config, rows: list[list]) -> Tensor:
     return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True)
 
 
-def encode_pair(tokenizer: Any, prompt: Any, chosen: Any, rejected: Any) -> tuple[list[int], ...]:
-    """Return the ids of a prompt, and the ids of each of its responses with EOS after them."""
-    prompt_ids = encode_prompt(tokenizer, prompt)
-    good = encode_whole(tokenizer, prompt, chosen)
-    bad = encode_whole(tokenizer, prompt, rejected)
+def encode_row(tokenizer: Tokenizer, prompt: str, *responses: str) -> tuple[list[int], ...]:
+    """Return the ids of a prompt, and the ids of each response with EOS after them."""
+    # We encode them as one text. Some tokenizers would give a lone response a space of its own.
+    texts = [tokenizer.encode(prompt + text) + [tokenizer.eos_token_id] for text in responses]
     # A token that spans the prompt's end, as a space and the next word may, goes to the response.
-    start = len(os.path.commonprefix([prompt_ids, good[:-1], bad[:-1]]))
-    assert start, f"Nothing is left of the prompt {prompt!r}. Begin its responses with a space."
-    return good[:start], good[start:], bad[start:]
-
-
-def encode_prompt(tokenizer: Any, prompt: Any) -> list[int]:
-    """Return the ids of a text, or of a chat up to where the assistant's next words begin."""
-    if isinstance(prompt, str):
-        return tokenizer.encode(prompt)
-    # A chat model expects its template: the markers that say whose turn it is.
-    assert tokenizer.chat_template, "The model has no chat template. Give text, or a chat model."
-    assert prompt[-1]["role"] == "user", "A chat prompt must end with a message of the user's."
-    return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
-
-
-def encode_whole(tokenizer: Any, prompt: Any, response: Any) -> list[int]:
-    """Return the ids of a prompt, then its response, then one EOS."""
-    # We encode them as one text. Some tokenizers would give a lone response a space in front.
-    if isinstance(prompt, str):
-        text = prompt + response
-    elif isinstance(response, str):
-        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-        text += response
-    else:  # The template also writes the token that ends the assistant's turn.
-        is_answer = [message["role"] for message in response] == ["assistant"]
-        assert is_answer, f"A response must be one message of the assistant's: {response!r:.200}"
-        text = tokenizer.apply_chat_template(prompt + response, tokenize=False)
-        assert response[0]["content"].strip() in text, f"The template drops some of {response}."
-    while text.rstrip().endswith(tokenizer.eos_token):
-        text = text.rstrip().removesuffix(tokenizer.eos_token)
-    # A template writes the token with which some models begin a text, so we add no second one.
-    ids = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
-    return ids if ids[-1] == tokenizer.eos_token_id else ids + [tokenizer.eos_token_id]
+    start = len(os.path.commonprefix([tokenizer.encode(prompt), *texts]))
+    return texts[0][:start], *(ids[start:] for ids in texts)
 
 
 # ---- The built-in data. It is used if there is no --dataset. -------------------------------------
@@ -211,35 +184,34 @@ ACTIONS = """walked to the station, opened the window, picked up the phone, sat 
 PROMPTS = [f"{a.strip()} {b.strip()}." for a in PEOPLE.split(",") for b in ACTIONS.split(",")]
 
 
-def comparisons(cfg: Config, policy: Any, tokenizer: Any, count: int) -> list[tuple[str, str, str]]:
+def comparisons(
+    cfg: Config, policy: Model, tokenizer: Tokenizer, count: int
+) -> list[tuple[str, str, str]]:
     """Return about `count` rows of (prompt, chosen response, rejected response), as text."""
     # The responses are the policy's own, since those are the ones that must be told apart. A
     # sentiment classifier chooses between them in place of people, so they are model-labelled.
     # A response begins with the space that follows its prompt, if there is one.
     rows: list[tuple[str, str, str]] = []
-    with tqdm(desc="labelling", total=count) as progress:
-        for prompt in random.choices(PROMPTS, k=count):
-            # We compare like with like: whole sentences, or else fragments. If sentences were set
-            # against fragments, the model could be right by looking for the full stop alone.
-            texts = sorted(set(sentences(cfg, policy, tokenizer, prompt, 16)))
-            whole = [text for text in texts if is_sentence(text)]
-            texts = whole if len(whole) > 1 else [text for text in texts if text not in whole]
-            # The most cheerful is chosen over the gloomiest, and so on inwards, for up to 4 pairs.
-            ranked = sorted(zip(sentiment(prompt, texts), texts, strict=True))
-            for i in range(min(4, len(ranked) // 2)):
-                rows.append((prompt, ranked[-1 - i][1], ranked[i][1]))
-                progress.update()
-            if len(rows) >= count:
-                break
+    for prompt in tqdm(iter(random.choices(PROMPTS, k=count)), "labelling", unit=" prompts"):
+        # We compare like with like: whole sentences, or else fragments. If sentences were set
+        # against fragments, the model could be right by looking for the full stop alone.
+        texts = sorted(set(sentences(cfg, policy, tokenizer, prompt)))
+        whole = [text for text in texts if is_sentence(text)]
+        texts = whole if len(whole) > 1 else [text for text in texts if text not in whole]
+        # The most cheerful is chosen over the gloomiest, and so on inwards, for up to 4 pairs.
+        ranked = sorted(zip(sentiment(prompt, texts, cfg.device), texts, strict=True))
+        rows += [(prompt, ranked[-1 - i][1], ranked[i][1]) for i in range(min(4, len(ranked) // 2))]
+        if len(rows) >= count:
+            break
     return rows
 
 
-def sentences(cfg: Config, policy: Any, tokenizer: Any, prompt: str, count: int) -> list[str]:
-    """Sample `count` responses to a prompt, as text, and cut each at its first ending."""
+def sentences(cfg: Config, policy: Model, tokenizer: Tokenizer, prompt: str) -> list[str]:
+    """Sample 16 responses to a prompt, as text, and cut each at its first ending."""
     ids = tokenizer.encode(prompt)
     # Some tokenizers drop the space before a text's first word, so we decode after the prompt.
     start = len(tokenizer.decode(ids))
-    texts = [tokenizer.decode(ids + row)[start:] for row in write(cfg, policy, ids, count)]
+    texts = [tokenizer.decode(ids + row)[start:] for row in write(cfg, policy, ids, 16)]
     # A response ends with a full stop or a line break. We train on the text, encoded afresh, and
     # a run of line breaks would come back as other tokens than those that the policy wrote.
     return [re.split(r"(?<=[.\n])", text.split(tokenizer.eos_token)[0])[0] for text in texts]
@@ -250,183 +222,85 @@ def is_sentence(text: str) -> bool:
     return text.endswith(".") and len(re.findall(r"\w+", text)) >= 3
 
 
-def sentiment(prompt: str, texts: list[str]) -> list[float]:
+def sentiment(prompt: str, texts: list[str], device: str = "cpu") -> list[float]:
     """Return the classifier's log-odds that each text is positive: above 0 if it thinks so."""
-    inputs = [prompt + text for text in texts]
-    options = {"top_k": None, "function_to_apply": "none", "batch_size": 32, "truncation": True}
-    results = classifier()(inputs, **options)
+    results = classifier(device)([prompt + text for text in texts])
     logits = [{entry["label"]: entry["score"] for entry in result} for result in results]
     return [row["POSITIVE"] - row["NEGATIVE"] for row in logits]
 
 
-DEVICE = "cpu"  # where the classifier runs; `main` sets it from --device
-
-
 @functools.cache
-def classifier() -> Any:
+def classifier(device: str) -> transformers.Pipeline:
     """Load the sentiment classifier once. It learned from film reviews, and is not trained here."""
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    pipeline = transformers.pipeline("text-classification", name, device=DEVICE)
-    pipeline.tokenizer.truncation_side = "left"  # A long text keeps its end, with the response.
-    return pipeline
+    all_logits = {"top_k": None, "function_to_apply": "none", "batch_size": 32, "truncation": True}
+    return transformers.pipeline("text-classification", name, device=device, **all_logits)
 
 
 @torch.no_grad()
-def write(cfg: Config, policy: Any, prompt: list[int], count: int) -> list[list[int]]:
+def write(cfg: Config, policy: Model, prompt: list[int], count: int) -> list[list[int]]:
     """Sample `count` responses to one prompt. Each has `response_length` ids, and is not cut."""
     # The cache keeps attention's keys and values, so after the prompt we feed one token at a time.
-    new_ids = torch.tensor([prompt] * count, device=cfg.device)
-    cache, drawn = None, []
+    ids, cache = [torch.tensor([prompt] * count, device=cfg.device)], None
     for _ in range(cfg.response_length):
-        output = policy(new_ids, cache=cache, use_cache=True, logits_to_keep=1)
+        output = policy(ids[-1], cache=cache, use_cache=True, logits_to_keep=1)
         # A plain draw from the softmax, where a temperature below 1 favours likely tokens.
-        new_ids = torch.multinomial((output.logits[:, -1] / cfg.temperature).softmax(-1), 1)
+        ids.append(torch.multinomial((output.logits[:, -1] / cfg.temperature).softmax(-1), 1))
         cache = output.cache
-        drawn.append(new_ids)
-    return torch.cat(drawn, 1).tolist()
+    return torch.cat(ids[1:], 1).tolist()
 
 
-# ---- Your own data -------------------------------------------------------------------------------
-
-
-def words(response: Any) -> str:
-    """Return a response as text. The PPO scripts give this model the words, and then EOS."""
-    if isinstance(response, str):
-        return response
-    is_answer = [message["role"] for message in response] == ["assistant"]
-    assert is_answer, f"A response must be one message of the assistant's: {response!r:.200}"
-    return response[0]["content"]
-
-
-def read_dataset(name: str, *layouts: list[str]) -> list[tuple]:
-    """Return the rows of a file or a hub data set, in the first layout of columns that it has."""
-    import datasets  # It is slow to import, and only --dataset needs it.
-
-    kind = {".jsonl": "json", ".json": "json", ".parquet": "parquet"}.get(Path(name).suffix.lower())
-    assert kind or not os.path.isfile(name), "Give JSON Lines, JSON, Parquet or a hub name."
-    options = {"encoding": "utf-8-sig"} if kind == "json" else {}  # It skips a byte-order mark.
-    try:
-        files = glob.escape(name) if kind else None
-        data = datasets.load_dataset(kind or name, data_files=files, split="train", **options)
-    except Exception as error:
-        cause = f"{error.__cause__ or error!r:.200}"
-        raise ValueError(f"{name} is empty, missing or damaged. Check it. ({cause})") from None
-
-    found = data.column_names
-    fitting = [columns for columns in layouts if set(columns) <= set(found)]
-    assert fitting, f"Give the columns {' or '.join(map(str, layouts))}. {name} has {found}."
-    return [check_row(f"{name}, row {n}", row, fitting[0]) for n, row in enumerate(data, 1)]
-
-
-def check_row(where: str, row: dict, columns: list[str]) -> tuple:
-    """Return a row's values: all as text, or all as messages if any of them is a chat."""
-    for column in "tools", "system":
-        assert not row.get(column), f"{where}: this script takes no `{column}` column. Remove it."
-    values = []
-    for column in columns:
-        value = row[column]
-        is_text = isinstance(value, str) and (value or column != "prompt")
-        is_chat = isinstance(value, list) and value and all(map(is_plain_message, value))
-        wanted = "Give text, or messages with only a role and a content, and no tools."
-        assert is_text or is_chat, f"{where}: `{column}` is {value!r:.80}. {wanted}"
-        if is_text and any(isinstance(row[other], list) for other in columns):
-            value = [{"role": "user" if column == "prompt" else "assistant", "content": value}]
-        values.append(value)
-    return tuple(values)
-
-
-def is_plain_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("content"), str):
-        return False
-    has_more = any(message[key] for key in message.keys() - {"role", "content"})
-    return not has_more and message.get("role") in ("system", "user", "assistant")
-
-
-def hold_out(cfg: Config, rows: list[tuple]) -> tuple[list[tuple], list[tuple]]:
-    """Return rows to train on, shuffled, and the rows of one prompt in five, up to 64 prompts."""
+def hold_out(tokenizer: Tokenizer, texts: list[tuple]) -> tuple[list[tuple], list[tuple]]:
+    """Encode rows of text. Return those to train on, and the rows of one prompt in five."""
     # Rows that share a prompt are much alike, so a split by row would leak the answers.
-    prompts = sorted({opening(row[0]) for row in rows})
-    assert len(prompts) > 1, "The data needs at least two different prompts, to hold one out."
-    held_out = random.Random(0).sample(prompts, min(max(len(prompts) // 5, 1), 64))
-    test_rows = [row for row in rows if opening(row[0]) in held_out]
-    rows = [row for row in rows if opening(row[0]) not in held_out]
-    random.shuffle(rows)
-    drawn = cfg.num_updates * cfg.batch_size
-    print(f"We hold out {len(test_rows)} rows and train on {len(rows)}.", end=" ")
-    print(f"The updates take {drawn} in all, and so reach up to {min(drawn, len(rows))} of those.")
-    return rows, test_rows
-
-
-def opening(prompt: Any) -> str:
-    """Return a prompt's text, or the user's first words in a chat."""
-    if isinstance(prompt, str):
-        return prompt
-    return next((message["content"] for message in prompt if message["role"] == "user"), "")
-
-
-def check_length(cfg: Config, longest: int) -> None:
-    config = transformers.AutoConfig.from_pretrained(cfg.model).get_text_config()
-    limit = getattr(config, "max_position_embeddings", longest)
-    remedy = "Leave out the rows that are too long."
-    assert longest <= limit, f"A text needs {longest} tokens, and the context is {limit}. {remedy}"
+    prompts = sorted({row[0] for row in texts})
+    held = random.Random(0).sample(prompts, max(len(prompts) // 5, 1))
+    rows = [encode_row(tokenizer, *row) for row in texts if row[0] not in held]
+    return rows, [encode_row(tokenizer, *row) for row in texts if row[0] in held]
 
 
 # ---- Running it ----------------------------------------------------------------------------------
 
 
-@torch.no_grad()
-def evaluate(cfg: Config, model: Any, tokenizer: Any, rows: list[tuple], title: str) -> dict:
+def evaluate(cfg: Config, model: Model, tokenizer: Tokenizer, rows: list, title: str) -> dict:
     """Print and return how often held-out choices are predicted, and some scored examples."""
     # These are the policy's responses before PPO. It will go on to others, and seek out any that
     # the model scores too highly. That is called reward hacking, and no accuracy rules it out.
-    batches = [rows[i : i + cfg.batch_size] for i in range(0, len(rows), cfg.batch_size)]
-    scores = torch.cat([torch.stack(score_pairs(cfg, model, batch), 1) for batch in batches])
-    chosen, rejected = (scores.cpu() + getattr(model.config, "score_offset", 0.0)).T
-    # A tie counts as wrong. Two equal texts are a tie, even if rounding scores them apart.
-    differ = torch.tensor([good != bad for _, good, bad in rows])
-    accuracy = ((chosen > rejected) & differ).float().mean().item()
-    longer = longer_wins(tokenizer, rows)
-    print(f"\n{title}: accuracy {accuracy:.2f} on {len(rows)} held-out comparisons,", end=" ")
-    print(f"chance 0.50, longer {longer:.2f}")
+    chosen, rejected = all_scores(cfg, model, rows) + getattr(model.config, "score_offset", 0.0)
+    accuracy = (chosen > rejected).float().mean().item()  # A tie counts as wrong.
+    print(f"\n{title}: accuracy {accuracy:.2f}, chance 0.50, longer {longer_wins(rows):.2f}")
     samples = []
     for i in range(0, len(rows), len(rows) // 4 + 1):
         prompt, good, bad = tokenizer.decode(list(rows[i]), skip_special_tokens=True)
         shown = f"chosen   {chosen[i]:+.2f} {good!r:.200}\nrejected {rejected[i]:+.2f} {bad!r:.200}"
-        print(f"    {prompt[-80:]!r}\n{textwrap.indent(shown, ' ' * 8)}")
+        print(f"\n{prompt[-80:]!r}\n{shown}")
         samples.append((prompt, shown))
-    return {"accuracy": accuracy, "longer": longer, "samples": samples}
+    return {"accuracy": accuracy, "longer": longer_wins(rows), "samples": samples}
 
 
-def longer_wins(tokenizer: Any, rows: list[tuple]) -> float:
-    """Return how often the chosen response is the longer. Equal lengths count as half."""
+def longer_wins(rows: list[tuple]) -> float:
+    """Return how often the chosen response has more tokens. Equal lengths count as half."""
     # People tend to choose long answers. A model that only matches this rule may know no more.
-    wins = 0.0
-    for _, *responses in rows:
-        chosen, rejected = map(len, tokenizer.decode(responses, skip_special_tokens=True))
-        wins += 0.5 if chosen == rejected else chosen > rejected
-    return wins / len(rows)
+    return mean(0.5 if len(good) == len(bad) else len(good) > len(bad) for _, good, bad in rows)
 
 
-def check_flags(cfg: Config) -> None:
-    """Refuse a number that would train backwards, or divide by 0. All the scripts use this."""
-    above_zero = "batch_size response_length temperature adam_eps beta kl_horizon".split()
-    above_zero += ["num_epochs", "num_mini_batches"]
-    for name, value in vars(cfg).items():
-        if isinstance(value, (int, float)):
-            assert value >= 0, f"--{name} must be 0 or more, not {value}."
-            assert value > 0 or name not in above_zero, f"--{name} must be above 0."
+ABOVE_ZERO = "batch_size response_length temperature adam_eps".split()
 
 
-def parse_flags(**defaults: Any) -> Config:
+def parse_flags(**defaults: object) -> Config:
     """Read the command line. Unless it names a device, we take a GPU if there is one."""
-    if torch.accelerator.is_available():
-        defaults["device"] = str(torch.accelerator.current_accelerator())
     parser = transformers.HfArgumentParser(Config)
-    parser.set_defaults(**defaults)
-    return parser.parse_args_into_dataclasses()[0]
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+    parser.set_defaults(device=str(device), **defaults)
+    (cfg,) = parser.parse_args_into_dataclasses()
+    # A negative number would train backwards. Some that are 0 would divide by 0, or train nothing.
+    for name, value in vars(cfg).items():
+        if isinstance(value, (int, float)) and not value > 0:
+            assert value == 0 and name not in ABOVE_ZERO, f"--{name} cannot be {value}. Raise it."
+    return cfg
 
 
-def load(cfg: Config, name: str) -> Any:
+def load(cfg: Config, name: str) -> Model:
     """Load a language model. It is float32, because 16 bits would round small steps away."""
     # We want plain layers: Apple's fused attention can give NaN, and a hub kernel no gradient.
     attention = "eager" if cfg.device.startswith("mps") else None
@@ -434,72 +308,60 @@ def load(cfg: Config, name: str) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, **settings).to(cfg.device)
 
 
-def make_folder(output_dir: str, *models: str) -> Path:
+def make_folder(cfg: Config, script: str) -> Path:
     """Make the output folder now, so that a bad name cannot lose a finished run."""
-    folder = Path(output_dir)
-    in_use = folder.is_file() or folder.resolve() in [Path(name).resolve() for name in models]
-    assert not in_use, f"{folder} is a file, or a model that we read. Give another --output_dir."
-    config = folder / "config.json"
-    other_work = config.exists() and b'"model_type"' not in config.read_bytes()
-    assert not other_work, f"{config} is not a model's, but other work. Give another --output_dir."
+    folder = Path(cfg.output_dir or f"runs/minimal-{script}-{datetime.now():%Y%m%d-%H%M%S-%f}")
+    is_used = folder.is_file() or any(folder.glob("*")) or any(folder.parent.glob("samples.jsonl"))
+    assert not is_used, f"{folder} is not empty, or belongs to a run. Choose another --output_dir."
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
-def new_name(script: str) -> str:
-    """Name a folder. Its random ending keeps apart two runs that start in the same second."""
-    return f"runs/minimal-{script}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+def write_log(path: Path, rows: list[dict]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def save(cfg: Config, folder: Path, model: Any, tokenizer: Any, logs: dict[str, list]) -> None:
-    """Save a stock model, the flags, and each log. What an earlier run left is moved aside."""
-    names = """config.json generation_config.json model*.safetensors* tokenizer* *chat_template*
-        special_tokens_map.json added_tokens.json settings.json training.json"""
-    earlier = {path for name in [*names.split(), *logs] for path in folder.glob(name)}
-    if earlier:
-        aside = tempfile.mkdtemp(prefix="earlier-", dir=folder)
-        for path in earlier:
-            path.rename(Path(aside, path.name))
-        print(f"\nThe earlier model and its record were moved to {aside}")
+def save(folder: Path, model: Model, tokenizer: Tokenizer) -> None:
+    """Save an ordinary classifier with one output. Our notes go with it, in its config."""
+    # The library reads the score at the last token that is not padding, so padding must not be EOS.
+    tokenizer.add_special_tokens({"pad_token": "<|pad|>"})
+    model.resize_token_embeddings(max(len(tokenizer), model.config.vocab_size), mean_resizing=False)
+    model.config.pad_token_id = tokenizer.pad_token_id
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    (folder / "settings.json").write_text(json.dumps(vars(cfg), indent=2) + "\n")
-    for name, rows in logs.items():
-        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    print(f"\nThe trained model is in {folder}")
 
 
 def main() -> None:
-    global DEVICE
     cfg = parse_flags()
-    DEVICE = cfg.device
-    folder = make_folder(cfg.output_dir or new_name("reward_model"), cfg.model)
+    folder = make_folder(cfg, "reward_model")
     transformers.set_seed(cfg.seed)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model, padding_side="right")
+    # Notes for the PPO scripts, on the form of the texts that this model learns from.
+    notes = {"score_at_eos": True, "score_prompts": "text"}
     if cfg.dataset:
-        texts = read_dataset(cfg.dataset, ["prompt", "chosen", "rejected"])
+        from rlhf_support import data  # Only this flag needs it: `pip install .` in a clone.
+
+        rows, test_rows, notes = data.comparisons(cfg.dataset, tokenizer)
     else:  # One prompt in five is held out, so we ask for a quarter more than we train on.
         count = max(cfg.num_updates * cfg.batch_size * 5 // 4, 16)
         texts = comparisons(cfg, load(cfg, cfg.model), tokenizer, count)
-    texts, test_texts = hold_out(cfg, [(x, words(good), words(bad)) for x, good, bad in texts])
-    rows = [encode_pair(tokenizer, *row) for row in texts]
-    test_rows = [encode_pair(tokenizer, *row) for row in test_texts]
-    check_length(cfg, max(len(x) + max(len(good), len(bad)) for x, good, bad in rows + test_rows))
+        rows, test_rows = hold_out(tokenizer, texts)
+    random.shuffle(rows)
     # The policy's weights, under a new head. The library reports that the head is random.
     with_head = transformers.AutoModelForSequenceClassification
     settings = {"num_labels": 1, "dtype": torch.float32, "use_kernels": False}
     model = with_head.from_pretrained(cfg.model, **settings).to(cfg.device)
 
+    write_log(folder / "settings.json", [vars(cfg) | {"script": "minimal/reward_model.py"}])
     before = evaluate(cfg, model, tokenizer, test_rows, "Before")
-    history = train(cfg, model, rows)
+    write_log(folder / "metrics.jsonl", train(cfg, model, rows))
+    model.config.update(notes)
+    save(folder, model, tokenizer)
     after = evaluate(cfg, model, tokenizer, test_rows, "After")
-
-    # This is an ordinary classifier with one output. Our notes go with it, in its config.
-    forms = {"text" if isinstance(prompt, str) else "chat" for prompt, _, _ in texts}
-    model.config.score_prompts = " and ".join(sorted(forms))
-    evaluations = [{"update": 0} | before, {"update": cfg.num_updates} | after]
-    save(cfg, folder, model, tokenizer, {"metrics.jsonl": history, "eval.jsonl": evaluations})
+    write_log(folder / "eval.jsonl", [{"update": 0} | before, {"update": cfg.num_updates} | after])
+    print(f"\nThe trained model is in {folder}")
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore  # A sample may be any text.
     main()

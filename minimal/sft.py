@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.6,<3", "transformers>=5.27,<6", "datasets>=4.0", "tqdm>=4.66"]
+# dependencies = ["torch>=2.6,<3", "transformers>=5.27,<6", "tqdm>=4.66"]
 # ///
 """Supervised fine-tuning (SFT), the first step of RLHF, in running order and with nothing else.
 
@@ -21,28 +21,28 @@ SFT comes first. Here it teaches the form: one sentence, then stop. Those steps 
 Start reading at `train`, and look at each helper below it when `train` calls it. The script is for
 causal transformers, such as GPT-2 and Llama, and not for recurrent models such as Mamba.
 
-Shapes:  B demonstrations    L tokens of prompt and response    V vocabulary
+Shapes:  B demonstrations    L tokens of prompt and response    T the last of those
+         V vocabulary
 
     python minimal/sft.py --output_dir runs/sft
     python minimal/sft.py --dataset mine.jsonl   # with `prompt` and `completion`, or `messages`
 
-A response that is text follows its prompt exactly, so begin it with any space that it needs.
+Only --dataset needs the project to be installed. docs/data.md lists the layouts that it reads.
 """
 
-import glob
 import json
 import os
 import random
-import tempfile
-import time
+import sys
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, optim
 from tqdm import tqdm
+from transformers import PreTrainedModel as Model, PreTrainedTokenizerBase as Tokenizer
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Config:
     device: str = "cpu"  # on the command line, a GPU if there is one
     seed: int = 1
 
-    num_updates: int = 24  # optimiser steps
+    num_updates: int = 24  # optimiser steps; with your data, raise it until they reach every row
     batch_size: int = 32  # B
     learning_rate: float = 5e-5
     adam_eps: float = 1e-8
@@ -65,18 +65,15 @@ class Config:
     temperature: float = 0.7
 
     dataset: str | None = None  # a file or a hub name, in place of the built-in data
-
-    def __post_init__(self) -> None:
-        check_flags(self)
+    micro_batch_size: int | None = None  # rows in memory at once; see `micro_batches`
 
 
-def train(cfg: Config, policy: Any, rows: list[tuple]) -> list[dict]:
+def train(cfg: Config, policy: Model, rows: list[tuple]) -> list[dict]:
     """Train in place on rows of (prompt ids, response ids), in order. Return each update's loss."""
     # Eval mode turns dropout off, and leaves gradients on. The later steps compare two passes over
     # one text, so they need dropout off. We train the model as they will run it.
     policy.eval()
-    weights = list(policy.parameters())
-    optimizer = torch.optim.Adam(weights, cfg.learning_rate, eps=cfg.adam_eps, fused=True)
+    optimizer = optim.Adam(policy.parameters(), cfg.learning_rate, eps=cfg.adam_eps, fused=True)
     history = []
 
     for update in (progress := tqdm(range(cfg.num_updates), unit="update")):
@@ -84,32 +81,39 @@ def train(cfg: Config, policy: Any, rows: list[tuple]) -> list[dict]:
         first = update * cfg.batch_size
         batch = [rows[i % len(rows)] for i in range(first, first + cfg.batch_size)]
 
-        # ---- 2. Ask how likely the policy is to write each response. ----
-        # The policy reads the prompt, but is not trained to write it, since that is the user's
-        # part. With the prompt in the loss, a long prompt would drown out a short response.
-        #
-        # Each response ends with EOS, the end-of-sequence token, and EOS is in the loss. To stop
-        # is a choice like any other: the policy stops by writing that token. Leave it out, and
-        # the policy learns to give the answer and then ramble on.
-        logprobs = response_logprobs(cfg, policy, batch)  # [B]
+        # The loss is a mean over all the batch's response tokens, so that every token counts the
+        # same. A mean within each response would give a token of a short one more weight.
+        num_tokens = sum(len(response) for _, response in batch)
+        optimizer.zero_grad()
+        loss = 0.0
+        # The batch may not fit in memory, so it goes through the model in parts, or micro-batches.
+        # Each `backward` adds to the gradient, which is called gradient accumulation.
+        for part in micro_batches(cfg, batch):
+            # ---- 2. Ask how likely the policy is to write each response. ----
+            # The policy reads the prompt, but is not trained to write it, since that is the user's
+            # part. With the prompt in the loss, a long prompt would drown out a short response.
+            #
+            # Each response ends with EOS, the end-of-sequence token, and EOS is in the loss. To
+            # stop is a choice like any other: the policy stops by writing that token. Leave it
+            # out, and the policy learns to give the answer and then ramble on.
+            logprobs = response_logprobs(cfg, policy, part)
+            # We divide by the whole batch's count, so that the parts add up to the batch's loss.
+            # Divided by its own count, a part with few tokens would give each of them more weight.
+            part_loss = -logprobs.sum() / num_tokens
+            part_loss.backward()
+            loss += part_loss.item()
 
         # ---- 3. Optimize. ----
-        # We divide by the number of tokens in the batch, so that every token counts the same. A
-        # mean within each response would give a token of a short one more weight.
-        num_tokens = sum(len(response) for _, response in batch)
-        loss = -logprobs.sum() / num_tokens
-        optimizer.zero_grad()
-        loss.backward()
         # One odd batch can give a huge gradient, so its norm is limited. 0 means no limit.
-        torch.nn.utils.clip_grad_norm_(weights, cfg.max_grad_norm or torch.inf)
+        torch.nn.utils.clip_grad_norm_(policy.parameters(), cfg.max_grad_norm or torch.inf)
         optimizer.step()
         # A loss of 3 means that a typical token of the demonstrations had probability exp(-3).
-        history.append({"update": update + 1, "loss": loss.item()})
-        progress.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
+        history.append({"update": update + 1, "loss": loss})
+        progress.set_postfix(loss=f"{loss:.2f}", refresh=False)
     return history
 
 
-def response_logprobs(cfg: Config, model: Any, rows: list[tuple]) -> Tensor:
+def response_logprobs(cfg: Config, model: Model, rows: list[tuple]) -> Tensor:
     """Return log pi(response | prompt) [B], for rows of (prompt ids, response ids)."""
     ids = pad(cfg, [prompt + response for prompt, response in rows])  # [B, L]
     # The mask is 1 at the response's tokens. It is made from the lengths. If we looked for the
@@ -120,10 +124,20 @@ def response_logprobs(cfg: Config, model: Any, rows: list[tuple]) -> Tensor:
     #     input      x0  x1  x2  y0  y1
     #     target     x1  x2  y0  y1  EOS
     #     mask       0   0   1   1   1
-    logits = model(ids[:, :-1]).logits  # [B, L - 1, V]
-    logprobs = logits.log_softmax(-1).gather(-1, ids[:, 1:, None]).squeeze(-1)
+    #
+    # Logits take much memory, so we ask only for the last T, from where the first response begins.
+    start = min(len(prompt) for prompt, _ in rows)
+    logits = model(ids[:, :-1], logits_to_keep=ids.shape[1] - start).logits  # [B, T, V]
+    logprobs = logits.log_softmax(-1).gather(-1, ids[:, start:, None]).squeeze(-1)
     # A response's probability is the product of its tokens', so its logarithm is their sum.
-    return (logprobs * mask[:, 1:]).sum(1)
+    return (logprobs * mask[:, start:]).sum(1)
+
+
+def micro_batches(cfg: Config, batch: list[tuple]) -> list[list[tuple]]:
+    """Split a batch into parts that fit in memory. Unless told, we take about 512 tokens a part."""
+    longest = max(sum(map(len, row)) for row in batch)
+    size = cfg.micro_batch_size or max(512 // longest, 1)
+    return [batch[start : start + size] for start in range(0, len(batch), size)]
 
 
 def pad(cfg: Config, rows: list[list]) -> Tensor:
@@ -133,43 +147,13 @@ def pad(cfg: Config, rows: list[list]) -> Tensor:
     return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True)
 
 
-def encode_row(tokenizer: Any, prompt: Any, response: Any) -> tuple[list[int], list[int]]:
-    """Return the ids of a prompt, and the ids of its response with EOS after them."""
-    prompt_ids = encode_prompt(tokenizer, prompt)
-    ids = encode_whole(tokenizer, prompt, response)
+def encode_row(tokenizer: Tokenizer, prompt: str, *responses: str) -> tuple[list[int], ...]:
+    """Return the ids of a prompt, and the ids of each response with EOS after them."""
+    # We encode them as one text. Some tokenizers would give a lone response a space of its own.
+    texts = [tokenizer.encode(prompt + text) + [tokenizer.eos_token_id] for text in responses]
     # A token that spans the prompt's end, as a space and the next word may, goes to the response.
-    start = len(os.path.commonprefix([prompt_ids, ids[:-1]]))
-    return ids[:start], ids[start:]
-
-
-def encode_prompt(tokenizer: Any, prompt: Any) -> list[int]:
-    """Return the ids of a text, or of a chat up to where the assistant's next words begin."""
-    if isinstance(prompt, str):
-        return tokenizer.encode(prompt)
-    # A chat model expects its template: the markers that say whose turn it is.
-    assert tokenizer.chat_template, "The model has no chat template. Give text, or a chat model."
-    assert prompt[-1]["role"] == "user", "A chat prompt must end with a message of the user's."
-    return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
-
-
-def encode_whole(tokenizer: Any, prompt: Any, response: Any) -> list[int]:
-    """Return the ids of a prompt, then its response, then one EOS."""
-    # We encode them as one text. Some tokenizers would give a lone response a space in front.
-    if isinstance(prompt, str):
-        text = prompt + response
-    elif isinstance(response, str):
-        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-        text += response
-    else:  # The template also writes the token that ends the assistant's turn.
-        is_answer = [message["role"] for message in response] == ["assistant"]
-        assert is_answer, f"A response must be one message of the assistant's: {response!r:.200}"
-        text = tokenizer.apply_chat_template(prompt + response, tokenize=False)
-        assert response[0]["content"].strip() in text, f"The template drops some of {response}."
-    while text.rstrip().endswith(tokenizer.eos_token):
-        text = text.rstrip().removesuffix(tokenizer.eos_token)
-    # A template writes the token with which some models begin a text, so we add no second one.
-    ids = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
-    return ids if ids[-1] == tokenizer.eos_token_id else ids + [tokenizer.eos_token_id]
+    start = len(os.path.commonprefix([tokenizer.encode(prompt), *texts]))
+    return texts[0][:start], *(ids[start:] for ids in texts)
 
 
 # ---- The built-in data. It is used if there is no --dataset. -------------------------------------
@@ -195,12 +179,11 @@ def demonstrations() -> list[tuple[str, str]]:
     people = "he,she,we,they,my uncle,the teacher,a stranger,Anna,Tom,the boy,her friend,everyone"
     deeds = [deed.strip() for deed in f"{cheerful},{gloomy},{plain}".split(",")]
     verbs = "loved,enjoyed,admired,hated,regretted,cursed,noticed,described,remembered".split(",")
-    things = """song meal story journey gift garden weather party view game book picture evening
-        town lesson visit plan dance crowd river film walk trip show speech poem joke cake soup
-        coffee concert race match holiday summer morning city beach park ride idea work job
-        play music silence rain wind food wine letter news place house room people day night
-        class talk""".split()
-    deeds += [f"{verb} the {thing}" for thing in things for verb in random.sample(verbs, 2)]
+    nouns = """song meal story journey gift garden weather party view game book picture evening town
+        lesson visit plan dance crowd river film walk trip show speech poem joke cake soup coffee
+        concert race match holiday summer morning city beach park ride idea work job play music
+        silence rain wind food wine letter news place house room people day night class talk"""
+    deeds += [f"{verb} the {noun}" for noun in nouns.split() for verb in random.sample(verbs, 2)]
     clauses = [f"{person} {deed}." for person in people.split(",") for deed in deeds]
     sentences = [clause[0].upper() + clause[1:] for clause in clauses]
     # The prompts' forms vary, and some prompts are just like responses. Otherwise the policy would
@@ -220,168 +203,66 @@ def demonstrations() -> list[tuple[str, str]]:
     return rows
 
 
-# ---- Your own data -------------------------------------------------------------------------------
-
-
-def own_demonstrations(name: str) -> list[tuple]:
-    """Return the rows of --dataset as (prompt, response), each text or a list of messages."""
-    rows = []
-    for row in read_dataset(name, ["messages"], ["prompt", "completion"]):
-        if len(row) == 2:
-            rows.append(row)
-            continue
-        # Each turn of the assistant's is a demonstration, and all before it is its prompt.
-        (chat,) = row
-        assert isinstance(chat, list), f"`messages` holds the text {chat!r:.80}. Give a list."
-        turns = [i for i in range(1, len(chat)) if chat[i]["role"] == "assistant"]
-        assert turns, f"The chat {chat!r:.80} needs an answer from the assistant."
-        rows += [(chat[:i], [chat[i]]) for i in turns]
-    return rows
-
-
-def read_dataset(name: str, *layouts: list[str]) -> list[tuple]:
-    """Return the rows of a file or a hub data set, in the first layout of columns that it has."""
-    import datasets  # It is slow to import, and only --dataset needs it.
-
-    kind = {".jsonl": "json", ".json": "json", ".parquet": "parquet"}.get(Path(name).suffix.lower())
-    assert kind or not os.path.isfile(name), "Give JSON Lines, JSON, Parquet or a hub name."
-    options = {"encoding": "utf-8-sig"} if kind == "json" else {}  # It skips a byte-order mark.
-    try:
-        files = glob.escape(name) if kind else None
-        data = datasets.load_dataset(kind or name, data_files=files, split="train", **options)
-    except Exception as error:
-        cause = f"{error.__cause__ or error!r:.200}"
-        raise ValueError(f"{name} is empty, missing or damaged. Check it. ({cause})") from None
-
-    found = data.column_names
-    fitting = [columns for columns in layouts if set(columns) <= set(found)]
-    assert fitting, f"Give the columns {' or '.join(map(str, layouts))}. {name} has {found}."
-    return [check_row(f"{name}, row {n}", row, fitting[0]) for n, row in enumerate(data, 1)]
-
-
-def check_row(where: str, row: dict, columns: list[str]) -> tuple:
-    """Return a row's values: all as text, or all as messages if any of them is a chat."""
-    for column in "tools", "system":
-        assert not row.get(column), f"{where}: this script takes no `{column}` column. Remove it."
-    values = []
-    for column in columns:
-        value = row[column]
-        is_text = isinstance(value, str) and (value or column != "prompt")
-        is_chat = isinstance(value, list) and value and all(map(is_plain_message, value))
-        wanted = "Give text, or messages with only a role and a content, and no tools."
-        assert is_text or is_chat, f"{where}: `{column}` is {value!r:.80}. {wanted}"
-        if is_text and any(isinstance(row[other], list) for other in columns):
-            value = [{"role": "user" if column == "prompt" else "assistant", "content": value}]
-        values.append(value)
-    return tuple(values)
-
-
-def is_plain_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("content"), str):
-        return False
-    has_more = any(message[key] for key in message.keys() - {"role", "content"})
-    return not has_more and message.get("role") in ("system", "user", "assistant")
-
-
-def hold_out(cfg: Config, rows: list[tuple]) -> tuple[list[tuple], list[tuple]]:
-    """Return rows to train on, shuffled, and the rows of one prompt in five, up to 64 prompts."""
+def hold_out(tokenizer: Tokenizer, texts: list[tuple]) -> tuple[list[tuple], list[tuple]]:
+    """Encode rows of text. Return those to train on, and the rows of one prompt in five."""
     # Rows that share a prompt are much alike, so a split by row would leak the answers.
-    prompts = sorted({opening(row[0]) for row in rows})
-    assert len(prompts) > 1, "The data needs at least two different prompts, to hold one out."
-    held_out = random.Random(0).sample(prompts, min(max(len(prompts) // 5, 1), 64))
-    test_rows = [row for row in rows if opening(row[0]) in held_out]
-    rows = [row for row in rows if opening(row[0]) not in held_out]
-    random.shuffle(rows)
-    drawn = cfg.num_updates * cfg.batch_size
-    print(f"We hold out {len(test_rows)} rows and train on {len(rows)}.", end=" ")
-    print(f"The updates take {drawn} in all, and so reach up to {min(drawn, len(rows))} of those.")
-    return rows, test_rows
-
-
-def opening(prompt: Any) -> str:
-    """Return a prompt's text, or the user's first words in a chat."""
-    if isinstance(prompt, str):
-        return prompt
-    return next((message["content"] for message in prompt if message["role"] == "user"), "")
-
-
-def check_length(cfg: Config, longest: int) -> None:
-    config = transformers.AutoConfig.from_pretrained(cfg.model).get_text_config()
-    limit = getattr(config, "max_position_embeddings", longest)
-    remedy = "Leave out the rows that are too long."
-    assert longest <= limit, f"A text needs {longest} tokens, and the context is {limit}. {remedy}"
+    prompts = sorted({row[0] for row in texts})
+    held = random.Random(0).sample(prompts, max(len(prompts) // 5, 1))
+    rows = [encode_row(tokenizer, *row) for row in texts if row[0] not in held]
+    return rows, [encode_row(tokenizer, *row) for row in texts if row[0] in held]
 
 
 # ---- Running it ----------------------------------------------------------------------------------
 
 
 @torch.no_grad()
-def write(cfg: Config, policy: Any, prompt: list[int], count: int) -> list[list[int]]:
+def write(cfg: Config, policy: Model, prompt: list[int], count: int) -> list[list[int]]:
     """Sample `count` responses to one prompt. Each has `response_length` ids, and is not cut."""
     # The cache keeps attention's keys and values, so after the prompt we feed one token at a time.
-    new_ids = torch.tensor([prompt] * count, device=cfg.device)
-    cache, drawn = None, []
+    ids, cache = [torch.tensor([prompt] * count, device=cfg.device)], None
     for _ in range(cfg.response_length):
-        output = policy(new_ids, cache=cache, use_cache=True, logits_to_keep=1)
+        output = policy(ids[-1], cache=cache, use_cache=True, logits_to_keep=1)
         # A plain draw from the softmax, where a temperature below 1 favours likely tokens.
-        new_ids = torch.multinomial((output.logits[:, -1] / cfg.temperature).softmax(-1), 1)
+        ids.append(torch.multinomial((output.logits[:, -1] / cfg.temperature).softmax(-1), 1))
         cache = output.cache
-        drawn.append(new_ids)
-    return torch.cat(drawn, 1).tolist()
+    return torch.cat(ids[1:], 1).tolist()
 
 
 @torch.no_grad()
-def evaluate(
-    cfg: Config, policy: Any, tokenizer: Any, prompts: list, title: str, rows: list | None = None
-) -> dict:
-    """Print and return figures for held-out prompts and rows. Always read the samples too."""
-    figures = {}
-    if rows:
-        batches = [rows[i : i + cfg.batch_size] for i in range(0, len(rows), cfg.batch_size)]
-        total = sum(response_logprobs(cfg, policy, batch).sum().item() for batch in batches)
-        figures["loss"] = -total / sum(len(response) for _, response in rows)
-    eos = tokenizer.eos_token
-    texts = []
-    for prompt in prompts:
-        for ids in write(cfg, policy, encode_prompt(tokenizer, prompt), 8):
-            text, end, _ = tokenizer.decode(ids).partition(eos)
-            texts.append(text + end)
-    if not cfg.dataset:  # The built-in task scores 1 for some words and then EOS, and else 0.
-        share = sum(text != eos and text.endswith(eos) for text in texts) / len(texts)
-        figures = {"score": share, "share above 0": share} | figures
-    figures["distinct"] = distinct(texts)
-    print(f"\n{title}:", ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
-    samples = list(zip(prompts, texts[::8], strict=True))
-    for prompt, text in samples:
-        print(f"    {opening(prompt)[-80:]!r} -> {text!r}")
-    return figures | {"samples": samples}
+def evaluate(cfg: Config, policy: Model, tokenizer: Tokenizer, rows: list, title: str) -> dict:
+    """Print and return metrics and samples for held-out rows. Always read the samples too."""
+    total = sum(response_logprobs(cfg, policy, part).sum() for part in micro_batches(cfg, rows))
+    loss = -float(total) / sum(len(response) for _, response in rows)
+    end = tokenizer.decode(rows[0][1][-1])  # EOS, or the token that ends a chat model's turn
+    samples = []
+    for ids in list(dict.fromkeys(tuple(prompt) for prompt, _ in rows))[:6]:
+        texts = tokenizer.decode(write(cfg, policy, list(ids), 8))
+        samples += [(tokenizer.decode(ids), "".join(text.partition(end)[:2])) for text in texts]
+    # This is the fraction of the samples that say something and then stop.
+    stopped = sum(text != end and text.endswith(end) for _, text in samples) / len(samples)
+    print(f"\n{title}: loss {loss:.2f}, stopped {stopped:.2f}")
+    for prompt, text in samples[::8]:
+        print(f"    {prompt[-80:]!r} -> {text!r}")
+    return {"loss": loss, "stopped": stopped, "samples": samples[::8]}
 
 
-def distinct(texts: list[str]) -> float:
-    """Return the share of different texts. It falls if the policy collapses onto a few."""
-    return len(set(texts)) / len(texts)
+ABOVE_ZERO = "batch_size response_length temperature adam_eps".split()
 
 
-def check_flags(cfg: Config) -> None:
-    """Refuse a number that would train backwards, or divide by 0. All the scripts use this."""
-    above_zero = "batch_size response_length temperature adam_eps beta kl_horizon".split()
-    above_zero += ["num_epochs", "num_mini_batches"]
-    for name, value in vars(cfg).items():
-        if isinstance(value, (int, float)):
-            assert value >= 0, f"--{name} must be 0 or more, not {value}."
-            assert value > 0 or name not in above_zero, f"--{name} must be above 0."
-
-
-def parse_flags(**defaults: Any) -> Config:
+def parse_flags(**defaults: object) -> Config:
     """Read the command line. Unless it names a device, we take a GPU if there is one."""
-    if torch.accelerator.is_available():
-        defaults["device"] = str(torch.accelerator.current_accelerator())
     parser = transformers.HfArgumentParser(Config)
-    parser.set_defaults(**defaults)
-    return parser.parse_args_into_dataclasses()[0]
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+    parser.set_defaults(device=str(device), **defaults)
+    (cfg,) = parser.parse_args_into_dataclasses()
+    # A negative number would train backwards. Some that are 0 would divide by 0, or train nothing.
+    for name, value in vars(cfg).items():
+        if isinstance(value, (int, float)) and not value > 0:
+            assert value == 0 and name not in ABOVE_ZERO, f"--{name} cannot be {value}. Raise it."
+    return cfg
 
 
-def load(cfg: Config, name: str) -> Any:
+def load(cfg: Config, name: str) -> Model:
     """Load a language model. It is float32, because 16 bits would round small steps away."""
     # We want plain layers: Apple's fused attention can give NaN, and a hub kernel no gradient.
     attention = "eager" if cfg.device.startswith("mps") else None
@@ -389,61 +270,49 @@ def load(cfg: Config, name: str) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, **settings).to(cfg.device)
 
 
-def make_folder(output_dir: str, *models: str) -> Path:
+def make_folder(cfg: Config, script: str) -> Path:
     """Make the output folder now, so that a bad name cannot lose a finished run."""
-    folder = Path(output_dir)
-    in_use = folder.is_file() or folder.resolve() in [Path(name).resolve() for name in models]
-    assert not in_use, f"{folder} is a file, or a model that we read. Give another --output_dir."
-    config = folder / "config.json"
-    other_work = config.exists() and b'"model_type"' not in config.read_bytes()
-    assert not other_work, f"{config} is not a model's, but other work. Give another --output_dir."
+    folder = Path(cfg.output_dir or f"runs/minimal-{script}-{datetime.now():%Y%m%d-%H%M%S-%f}")
+    is_used = folder.is_file() or any(folder.glob("*")) or any(folder.parent.glob("samples.jsonl"))
+    assert not is_used, f"{folder} is not empty, or belongs to a run. Choose another --output_dir."
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
-def new_name(script: str) -> str:
-    """Name a folder. Its random ending keeps apart two runs that start in the same second."""
-    return f"runs/minimal-{script}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-
-
-def save(cfg: Config, folder: Path, model: Any, tokenizer: Any, logs: dict[str, list]) -> None:
-    """Save a stock model, the flags, and each log. What an earlier run left is moved aside."""
-    names = """config.json generation_config.json model*.safetensors* tokenizer* *chat_template*
-        special_tokens_map.json added_tokens.json settings.json training.json"""
-    earlier = {path for name in [*names.split(), *logs] for path in folder.glob(name)}
-    if earlier:
-        aside = tempfile.mkdtemp(prefix="earlier-", dir=folder)
-        for path in earlier:
-            path.rename(Path(aside, path.name))
-        print(f"\nThe earlier model and its record were moved to {aside}")
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    (folder / "settings.json").write_text(json.dumps(vars(cfg), indent=2) + "\n")
-    for name, rows in logs.items():
-        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    print(f"\nThe trained model is in {folder}")
+def write_log(path: Path, rows: list[dict]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def main() -> None:
     cfg = parse_flags()
-    folder = make_folder(cfg.output_dir or new_name("sft"), cfg.model)
+    folder = make_folder(cfg, "sft")
     transformers.set_seed(cfg.seed)
-    texts = own_demonstrations(cfg.dataset) if cfg.dataset else demonstrations()
-    texts, test_texts = hold_out(cfg, texts)
     tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model)
-    rows = [encode_row(tokenizer, *row) for row in texts]
-    test_rows = [encode_row(tokenizer, *row) for row in test_texts]
-    check_length(cfg, max(len(x) + max(len(y), cfg.response_length) for x, y in rows + test_rows))
-    test_prompts = list({opening(prompt): prompt for prompt, _ in test_texts}.values())[:6]
+    if cfg.dataset:
+        from rlhf_support import data  # Only this flag needs it: `pip install .` in a clone.
+
+        rows, test_rows = data.demonstrations(cfg.dataset, tokenizer, cfg.response_length)
+    else:
+        rows, test_rows = hold_out(tokenizer, demonstrations())
+    random.shuffle(rows)
+    # A wrong template or mask trains without complaint, so always look at what the model is given.
+    prompt, response = tokenizer.decode(list(rows[0]))
+    print(f"The first row. Trained tokens are in [[ ]]:\n{prompt}[[{response}]]")
     policy = load(cfg, cfg.model)
 
-    before = evaluate(cfg, policy, tokenizer, test_prompts, "Before", test_rows)
-    history = train(cfg, policy, rows)
-    after = evaluate(cfg, policy, tokenizer, test_prompts, "After", test_rows)
-
-    evaluations = [{"update": 0} | before, {"update": cfg.num_updates} | after]
-    save(cfg, folder, policy, tokenizer, {"metrics.jsonl": history, "eval.jsonl": evaluations})
+    write_log(folder / "settings.json", [vars(cfg) | {"script": "minimal/sft.py"}])
+    before = evaluate(cfg, policy, tokenizer, test_rows, "Before")
+    write_log(folder / "metrics.jsonl", train(cfg, policy, rows))
+    # The library's `generate` stops only at the ids in this config, so we add those we taught.
+    listed = torch.tensor(policy.generation_config.eos_token_id or []).flatten().tolist()
+    policy.generation_config.eos_token_id = list({*listed, *(row[1][-1] for row in rows)})
+    policy.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    after = evaluate(cfg, policy, tokenizer, test_rows, "After")
+    write_log(folder / "eval.jsonl", [{"update": 0} | before, {"update": cfg.num_updates} | after])
+    print(f"\nThe trained model is in {folder}")
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore  # A sample may be any text.
     main()

@@ -39,22 +39,20 @@ PPO". Their letters are not the shapes. You do not need the post to read this fi
     python minimal/tool_use.py
 """
 
-import copy
 import json
 import operator
-import os
 import random
 import re
-import tempfile
-import time
+import sys
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 from tqdm import tqdm
+from transformers import PreTrainedModel as Model, PreTrainedTokenizerBase as Tokenizer
 
 
 @dataclass
@@ -82,12 +80,8 @@ class Config:
     clip_high: float = 0.2
     max_grad_norm: float = 1.0
 
-    def __post_init__(self) -> None:
-        check_flags(self)
-        assert self.num_mini_batches <= self.batch_size, "Lower --num_mini_batches."
 
-
-def train(cfg: Config, policy: Any, reference: Any, tokenizer: Any) -> list[dict]:
+def train(cfg: Config, policy: Model, reference: Model, tokenizer: Tokenizer) -> list[dict]:
     """Train in place, and return each update's figures. The reference is a frozen copy."""
     # [P4] Eval mode turns dropout off, and leaves gradients on. We compare two passes over the
     # same tokens to see how far the policy has moved, and would take dropout's noise for a move.
@@ -98,6 +92,7 @@ def train(cfg: Config, policy: Any, reference: Any, tokenizer: Any) -> list[dict
     problems, _ = task()
     whole_groups = cfg.num_generations > 1 and cfg.batch_size % cfg.num_generations == 0
     assert whole_groups, "--num_generations must be at least 2, and divide --batch_size."
+    assert cfg.num_mini_batches <= cfg.batch_size, "Lower --num_mini_batches."
 
     for update in (progress := tqdm(range(cfg.num_updates), unit="update")):
         # ---- 1. Sample. Each prompt stands G times in a row, and its episodes are a group. ----
@@ -164,7 +159,7 @@ def train(cfg: Config, policy: Any, reference: Any, tokenizer: Any) -> list[dict
 
 
 @torch.no_grad()
-def sample(cfg: Config, policy: Any, tokenizer: Any, prompts: list) -> tuple[Tensor, ...]:
+def sample(cfg: Config, policy: Model, tokenizer: Tokenizer, prompts: list) -> tuple[Tensor, ...]:
     """Return the prompts' ids and mask [B, P], their episodes [B, T], and the policy's part."""
     # [G2] Prompts are padded on the left, so that every episode starts in the same column. The
     # mask is 0 at the padding, which hides it from attention.
@@ -208,7 +203,7 @@ class Episode:
         self.done = False
 
 
-def advance(policy: Any, tokenizer: Any, episode: Episode, drawn: int) -> None:
+def advance(policy: Model, tokenizer: Tokenizer, episode: Episode, drawn: int) -> None:
     """Add one token to an episode: the tool's next, or else the one that the policy has drawn."""
     # While the tool is speaking, the policy's draw is thrown away. After the end it is padding.
     by_policy = not episode.reply and not episode.done
@@ -220,9 +215,7 @@ def advance(policy: Any, tokenizer: Any, episode: Episode, drawn: int) -> None:
     episode.turn.append(drawn)
     text = tokenizer.decode(episode.turn)
     # A new line ends the episode, and so does any token with which the model ends its texts.
-    listed = policy.generation_config.eos_token_id  # one id, or a list of them
-    stop_ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-    if "\n" in text or drawn in stop_ids:
+    if "\n" in text or drawn in end_ids(tokenizer, policy):
         episode.done = True
     elif (reply := tool(text)) is not None:
         # Ids are only ever appended. If we joined the texts and encoded them afresh, they might
@@ -233,7 +226,15 @@ def advance(policy: Any, tokenizer: Any, episode: Episode, drawn: int) -> None:
         episode.turn = []
 
 
-def score(tokenizer: Any, solutions: list, responses: Tensor, mask: Tensor) -> Tensor:
+def end_ids(tokenizer: Tokenizer, policy: Model | None) -> list[int]:
+    """Return the tokens with which a model ends its text, or its turn in a chat."""
+    # Most end with the end-of-sequence token, EOS. Some chat models, such as Gemma, have another
+    # token for the end of a turn, and list it in their generation config.
+    listed = None if policy is None else policy.generation_config.eos_token_id  # one, or a list
+    return list({tokenizer.eos_token_id, *(listed if type(listed) is list else [listed])} - {None})
+
+
+def score(tokenizer: Tokenizer, solutions: list, responses: Tensor, mask: Tensor) -> Tensor:
     """Return what `reward` gives each episode [B]. The only text that it sees is the last turn."""
     # The tool's reply holds the right number. If that were graded, the policy would be paid for
     # calling the tool, whatever it said afterwards.
@@ -261,7 +262,7 @@ def positions(mask: Tensor) -> Tensor:
 
 
 def forward(
-    cfg: Config, model: Any, prompt_ids: Tensor, prompt_mask: Tensor, responses: Tensor
+    cfg: Config, model: Model, prompt_ids: Tensor, prompt_mask: Tensor, responses: Tensor
 ) -> Tensor:
     """Return each response token's log-probability [B, T]."""
     ids = torch.cat([prompt_ids, responses], 1)
@@ -365,63 +366,51 @@ def reward(solutions: list, last_turns: list[str], episode_ids: list[list[int]])
     """Return 1 for each episode whose last turn has the solution as its last number, else 0."""
     # `episode_ids` has all of each episode's tokens, in case your reward needs more than the end.
     pairs = zip(last_turns, solutions, strict=True)
-    return [float(last_number(text) == str(solution)) for text, solution in pairs]
+    return [float(last_number(text) == float(solution)) for text, solution in pairs]
 
 
-def last_number(text: str) -> str | None:
-    """Return the last number in a text: "5 + 7 = 12." gives "12"."""
+def last_number(text: str) -> float | None:
+    """Return the last number in a text: "5 + 7 = 12." gives 12."""
     numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
-    return numbers[-1] if numbers else None
+    return float(numbers[-1]) if numbers else None
 
 
 # ---- Running it ----------------------------------------------------------------------------------
 
 
-def evaluate(cfg: Config, policy: Any, tokenizer: Any, title: str) -> dict:
+def evaluate(cfg: Config, policy: Model, tokenizer: Tokenizer, title: str) -> dict:
     """Print and return figures and samples for held-out problems. Always read the samples too."""
     _, held_out = task()
     prompts = [prompt for prompt, _ in held_out]
     _, _, responses, mask = sample(cfg, policy, tokenizer, prompts)
     scores = score(tokenizer, [solution for _, solution in held_out], responses, mask)
-    share = (scores > 0).float().mean()
     # A gap in the mask, with a token of the policy's after it, is a reply from the tool.
     calls = (~mask[:, :-1] & mask[:, 1:]).any(1).float().mean().item()
-    ends = [by_policy.nonzero().max() + 1 for by_policy in mask]
-    texts = [tokenizer.decode(ids[:end]) for ids, end in zip(responses, ends, strict=True)]
-    print(f"\n{title}: score {scores.mean():.2f}, share above 0 {share:.2f},", end=" ")
-    print(f"calls {calls:.2f}, distinct {distinct(texts):.2f}")
-    samples = list(zip(prompts, texts, strict=True))[::10]
-    for prompt, text in samples:
-        print(f"    {prompt[-11:]!r} -> {text!r}")
-    figures = {"score": scores.mean().item(), "calls": calls, "distinct": distinct(texts)}
-    return figures | {"samples": samples}
+    print(f"\n{title}: score {scores.mean():.2f}, calls {calls:.2f}")
+    samples = []
+    for i in range(0, len(prompts), 10):
+        samples.append((prompts[i], tokenizer.decode(responses[i, : mask[i].nonzero().max() + 1])))
+        print(f"    {prompts[i][-11:]!r} -> {samples[-1][1]!r}")
+    return {"score": scores.mean().item(), "calls": calls, "samples": samples}
 
 
-def distinct(texts: list[str]) -> float:
-    """Return the share of different texts. It falls if the policy collapses onto a few."""
-    return len(set(texts)) / len(texts)
+ABOVE_ZERO = "batch_size response_length temperature num_epochs num_mini_batches".split()
 
 
-def check_flags(cfg: Config) -> None:
-    """Refuse a number that would train backwards, or divide by 0. All the scripts use this."""
-    above_zero = "batch_size response_length temperature adam_eps beta kl_horizon".split()
-    above_zero += ["num_epochs", "num_mini_batches"]
-    for name, value in vars(cfg).items():
-        if isinstance(value, (int, float)):
-            assert value >= 0, f"--{name} must be 0 or more, not {value}."
-            assert value > 0 or name not in above_zero, f"--{name} must be above 0."
-
-
-def parse_flags(**defaults: Any) -> Config:
+def parse_flags(**defaults: object) -> Config:
     """Read the command line. Unless it names a device, we take a GPU if there is one."""
-    if torch.accelerator.is_available():
-        defaults["device"] = str(torch.accelerator.current_accelerator())
     parser = transformers.HfArgumentParser(Config)
-    parser.set_defaults(**defaults)
-    return parser.parse_args_into_dataclasses()[0]
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+    parser.set_defaults(device=str(device), **defaults)
+    (cfg,) = parser.parse_args_into_dataclasses()
+    # A negative number would train backwards. Some that are 0 would divide by 0, or train nothing.
+    for name, value in vars(cfg).items():
+        if isinstance(value, (int, float)) and not value > 0:
+            assert value == 0 and name not in ABOVE_ZERO, f"--{name} cannot be {value}. Raise it."
+    return cfg
 
 
-def load(cfg: Config, name: str) -> Any:
+def load(cfg: Config, name: str) -> Model:
     """Load a language model. It is float32, because 16 bits would round small steps away."""
     # We want plain layers: Apple's fused attention can give NaN, and a hub kernel no gradient.
     attention = "eager" if cfg.device.startswith("mps") else None
@@ -429,57 +418,40 @@ def load(cfg: Config, name: str) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, **settings).to(cfg.device)
 
 
-def make_folder(output_dir: str, *models: str) -> Path:
+def make_folder(cfg: Config, script: str) -> Path:
     """Make the output folder now, so that a bad name cannot lose a finished run."""
-    folder = Path(output_dir)
-    in_use = folder.is_file() or folder.resolve() in [Path(name).resolve() for name in models]
-    assert not in_use, f"{folder} is a file, or a model that we read. Give another --output_dir."
-    config = folder / "config.json"
-    other_work = config.exists() and b'"model_type"' not in config.read_bytes()
-    assert not other_work, f"{config} is not a model's, but other work. Give another --output_dir."
+    folder = Path(cfg.output_dir or f"runs/minimal-{script}-{datetime.now():%Y%m%d-%H%M%S-%f}")
+    is_used = folder.is_file() or any(folder.glob("*")) or any(folder.parent.glob("samples.jsonl"))
+    assert not is_used, f"{folder} is not empty, or belongs to a run. Choose another --output_dir."
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
-def new_name(script: str) -> str:
-    """Name a folder. Its random ending keeps apart two runs that start in the same second."""
-    return f"runs/minimal-{script}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-
-
-def save(cfg: Config, folder: Path, model: Any, tokenizer: Any, logs: dict[str, list]) -> None:
-    """Save a stock model, the flags, and each log. What an earlier run left is moved aside."""
-    names = """config.json generation_config.json model*.safetensors* tokenizer* *chat_template*
-        special_tokens_map.json added_tokens.json settings.json training.json"""
-    earlier = {path for name in [*names.split(), *logs] for path in folder.glob(name)}
-    if earlier:
-        aside = tempfile.mkdtemp(prefix="earlier-", dir=folder)
-        for path in earlier:
-            path.rename(Path(aside, path.name))
-        print(f"\nThe earlier model and its record were moved to {aside}")
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    (folder / "settings.json").write_text(json.dumps(vars(cfg), indent=2) + "\n")
-    for name, rows in logs.items():
-        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    print(f"\nThe trained model is in {folder}")
+def write_log(path: Path, rows: list[dict]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def main() -> None:
     cfg = parse_flags()
-    folder = make_folder(cfg.output_dir or new_name("tool_use"), cfg.model)
+    folder = make_folder(cfg, "tool_use")
     transformers.set_seed(cfg.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # The mask hides it anyway.
     policy = load(cfg, cfg.model)
-    reference = copy.deepcopy(policy).requires_grad_(False)
+    reference = load(cfg, cfg.model).requires_grad_(False)
 
+    write_log(folder / "settings.json", [vars(cfg) | {"script": "minimal/tool_use.py"}])
     before = evaluate(cfg, policy, tokenizer, "Before")
-    history = train(cfg, policy, reference, tokenizer)
+    write_log(folder / "metrics.jsonl", train(cfg, policy, reference, tokenizer))
+    # The library's `generate` stops only at the ids in this config, so we make sure of ours.
+    policy.generation_config.eos_token_id = end_ids(tokenizer, policy)
+    policy.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     after = evaluate(cfg, policy, tokenizer, "After")
-
-    evaluations = [{"update": 0} | before, {"update": cfg.num_updates} | after]
-    save(cfg, folder, policy, tokenizer, {"metrics.jsonl": history, "eval.jsonl": evaluations})
+    write_log(folder / "eval.jsonl", [{"update": 0} | before, {"update": cfg.num_updates} | after])
+    print(f"\nThe trained model is in {folder}")
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore  # A sample may be any text.
     main()

@@ -4,6 +4,8 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -16,6 +18,17 @@ class InputError(ValueError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+@contextmanager
+def short_errors(if_interrupted: str = "") -> Iterator[None]:
+    """End a command with one line, if the fault is one that the user can mend."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        sys.exit(printable(f"Error: {error}"))
+    except KeyboardInterrupt:
+        sys.exit(f"Interrupted. {if_interrupted}")
 
 
 def rank() -> int:

@@ -10,7 +10,7 @@ import json
 import sys
 from dataclasses import asdict, fields
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -35,15 +35,21 @@ def load_script(path: Path) -> Any:
     return script
 
 
+def chosen(full: ModuleType, **flags: Any) -> dict[str, Any]:
+    """Return all the settings that a full script would use on its built-in task."""
+    return asdict(
+        full.choose_settings(full.Config(**flags), SimpleNamespace(own_data=False, has_reward_function=False))
+    )
+
+
 def short_config(script: Any, full: ModuleType, flags: dict[str, Any]) -> Any:
     """Turn the full script's flags into the short one's `Config`. Refuse any setting that it cannot follow."""
-    wanted = asdict(full.Config(**flags))
+    wanted = chosen(full, **flags)
     # The recordings' reward is swapped in from outside, so the flag that names one stays unset.
     shared = {field.name: wanted[field.name] for field in fields(script.Config) if field.name != "reward_funcs"}
-    done = asdict(full.Config(preset=PRESETS[full.__name__], **shared))
+    done = chosen(full, preset=PRESETS[full.__name__], **shared)
     # Without a tail after the stop, it makes no difference whether the tail would be trained on.
     idle = {"preset"} if wanted["generate_past_stop"] else {"preset", "train_past_stop"}
-    idle |= {"filled_from", "stop_at_turn_end", "chat_defaults"}  # These follow from which flags were given.
     if unmet := {name: wanted[name] for name in wanted.keys() - idle if wanted[name] != done[name]}:
         raise ValueError(f"The short script has no flag for {unmet}.")
     return script.Config(**shared)
@@ -83,6 +89,7 @@ def replay(script: Any, case: Path, **changes: Any) -> dict[str, Tensor]:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(case / "model")
     policy = transformers.AutoModelForCausalLM.from_pretrained(case / "model").train()  # Dropout is the script's job.
+    torch.manual_seed(cfg.seed)  # The full script draws a random value head just after this too.
     with patch.multiple(script, sample=sample, reward=reward), patch("torch.randperm", shuffle):
         script.train(cfg, policy.to(cfg.device), copy.deepcopy(policy).requires_grad_(False), tokenizer)
     return policy.state_dict()

@@ -209,3 +209,10 @@ def test_symbolic_answers_name_the_missing_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
     with pytest.raises(ImportError, match="pip install math-verify"):
         grade(r"\boxed{x}", r"\sqrt{2}")
+
+
+@pytest.mark.parametrize("answer", [r"\frac{1E999999}{2}", "10^{99999999}", r"\sqrt{9^{9^{99}}}", r"\frac{999999!}{2}"])
+def test_a_vast_number_is_wrong_without_being_worked_out(answer, monkeypatch):
+    math_verify = pytest.importorskip("math_verify")
+    monkeypatch.setattr(math_verify, "verify", None)
+    assert rewards.accuracy_reward([f"\\boxed{{{answer}}}"] * 2, ["5", r"\sqrt{2}"]) == [0, 0]

@@ -7,8 +7,11 @@ import torch
 from helpers import DEVICE, PROMPTS, ROOT, distance, draw_rollout, gradient, prepare, small, start, toy_reward, weights
 from replay import CASES, TOLERANCE, load_script, replay, weight_error
 
+import grpo
 import ppo
 import rewards
+from rlhf_support.console import command_line
+from rlhf_support.models import processes
 
 
 def test_padded_samples_have_the_log_probabilities_that_the_cpu_gives_each_row_alone(script, tiny, kind):
@@ -59,3 +62,47 @@ def test_a_reward_model_trains_and_scores_as_on_the_cpu(tiny, tmp_path):
 def test_the_short_scripts_match_the_originals(name, case):
     reached = replay(load_script(ROOT / f"minimal/{name}.py"), CASES / case, device=DEVICE)
     assert weight_error({key: weight.cpu() for key, weight in reached.items()}, CASES / case) < TOLERANCE
+
+
+# ---- Other machines, simulated ---------------------------------------------------------------------------------------
+
+
+def test_a_model_is_not_refused_for_tf32s_rounding(tiny, monkeypatch):
+    def rounded(inputs, weight, bias):
+        """Keep 10 bits of each input. Which way a number rounds depends on the kernel, and so on the shape."""
+        return torch.nn.functional.linear(inputs * (1 + 2**-10 * (inputs.numel() % 3 - 1)), weight, bias)
+
+    monkeypatch.setattr("rlhf_support.models.speed.multiply", rounded)
+    with pytest.raises(grpo.InputError, match="off by"):
+        start(grpo, tiny("llama"))
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        assert start(grpo, tiny("llama")).train_set
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_no_pass_may_use_cudnns_attention(tiny):
+    run, allowed = start(grpo, tiny(), [tiny("reward")]), set()
+    for model in run.policy, run.reference, *(reward.model.base_model for reward in run.rewards.values()):
+        model.register_forward_hook(lambda *_: allowed.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    grpo.one_update(run, 1)
+    assert allowed == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_gpus_without_nccl_use_gloo(monkeypatch):
+    backends = []
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(processes, "pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(processes.dist, "init_process_group", lambda backend, **_: backends.append(backend))
+    for available in False, True:
+        monkeypatch.setattr(processes.dist, "is_nccl_available", lambda available=available: available)
+        processes.start_processes(grpo.Config())
+    assert backends == ["gloo", "nccl"]
+
+
+@pytest.mark.parametrize("platform, quoted", [("win32", '"my run"'), ("linux", "'my run'")])
+def test_a_printed_command_is_quoted_for_its_shell(platform, quoted, monkeypatch):
+    monkeypatch.setattr("sys.platform", platform)
+    assert command_line("view", "my run") == f"view {quoted}"

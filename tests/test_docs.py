@@ -3,15 +3,17 @@
 After changing a flag, `PYTHONPATH=.:notebooks python tests/test_docs.py` rewrites docs/flags.md.
 """
 
+import json
 import math
 import re
 import shlex
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 import pytest
 from helpers import PROMPTS, ROOT, read_jsonl, small, toy_reward
+from released import program_266c1ac as fourth
 
 import grpo
 import ppo
@@ -25,7 +27,7 @@ TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
 FLAGS_INTRO = """# Every flag
 
 These are the full scripts' flags. A short script lists its own in its `Config`. `--a_b` and `--a-b` both work, and
-booleans take `true` or `false`. B is the batch, G the group size, P the prompt's tokens, T the response's tokens and D
+booleans take `true` or `false`. [Some are chosen by the task](data.md#what-a-run-chooses). B is the batch, G the group size, P the prompt's tokens, T the response's tokens and D
 the hidden size.
 """
 
@@ -35,7 +37,7 @@ def default_of(script, spec):
         text = " ".join(value) if isinstance(value, tuple) else str(value)
         return "unset" if value in (None, "", ()) else f"`{text.lower() if isinstance(value, bool) else text}`"
 
-    groups = {}
+    groups = {shown(spec.metadata["default"]): []}
     for preset, values in script.PRESETS.items():
         groups.setdefault(shown(values.get(spec.name, spec.metadata["default"])), []).append(preset)
     (usual, _), *others = groups.items()
@@ -121,6 +123,17 @@ def test_commands_have_valid_flags(name, line):
     assert {word[2:] for word in words if word.startswith("--")} <= set(vars(cfg))
     cfg.report_to, cfg.tracker_kwargs = (), {}  # The trackers may not be installed.
     check_values(cfg, "batch_size") if name == "rewards" else check_config(cfg)
+
+
+def test_the_changelogs_flags_restore_the_old_defaults(tiny):
+    table = (ROOT / "CHANGELOG.md").read_text("utf-8").split("| to restore")[1].split("| on chats")[0]
+    for place, script in (2, ppo), (3, grpo):
+        words = " ".join(line.split("|")[place].replace("`", "") for line in table.splitlines()[2:]).split()
+        cfg = script.setup(script.parse_args([*words, "--model", tiny("llama")]), [toy_reward], PROMPTS).cfg
+        old = json.loads((ROOT / f"tests/released/266c1ac/{script.__name__}_plain/config.json").read_text())
+        now = json.loads(json.dumps(asdict(cfg)))
+        given = {"model", "device", "output_dir", "chat_template_date", *fourth.SIZES, *fourth.PPO, *fourth.GRPO}
+        assert [name for name in (now.keys() & old) - given if now[name] != old[name]] == []
 
 
 def test_flags_in_prose_exist():

@@ -134,7 +134,8 @@ def test_importing_a_reward_again_does_not_grow_the_path(script, tiny, tmp_path,
 
 def in_the_map(script):
     """Each function that docs/changing.md names for a script, and those that the notebooks replace."""
-    names = {"builtin_dataset", "select_query", "evaluate", "model_inputs", "one_update", "setup"}
+    names = {"builtin_dataset", "choose_settings", "evaluate", "model_inputs", "one_update", "setup"}
+    names |= {"select_query"} if script is ppo else set()
     page = (ROOT / "docs/changing.md").read_text("utf-8").split("## A map")[1].split("\n\n- ")[0]
     for stage, _, in_ppo, in_grpo in (line.split("|")[1:5] for line in re.findall(r"^\|.*", page, re.M)):
         cells = in_ppo if script is ppo else in_grpo + in_ppo * ("the same" in in_grpo)

@@ -108,7 +108,9 @@ def test_a_name_is_no_pattern(tmp_path):
     assert read((tmp_path / "b.parquet").rename(tmp_path / "a[1].parquet")) == ROWS[:1]
     (tmp_path / "c[1]").mkdir()
     (tmp_path / "c[1]/train.csv").write_text(CSV, "utf-8")
-    assert read(tmp_path / "c[1]") == ROWS
+    assert read(tmp_path / "c[1]/train.csv") == ROWS
+    with pytest.raises(ppo.InputError, match="taken for a pattern. Rename the folder"):
+        read(tmp_path / "c[1]")
 
 
 def test_a_row_that_names_the_column_is_no_header(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 from helpers import PROMPTS, ROOT, flags, toy_reward, weights
-from replay import CASES, TOLERANCE, load_script, replay, short_config, weight_error
+from replay import CASES, PRESETS, TOLERANCE, load_script, replay, short_config, weight_error
 
 import grpo
 import ppo
@@ -50,7 +50,8 @@ def test_a_recording_may_spell_out_what_the_script_does_anyway():
 def test_defaults_of_the_algorithm_are_those_of_the_full_script(name):
     sizes = {"device", "num_updates", "batch_size", "max_prompt_length", "response_length", "learning_rate"}
     sizes.add("reward_funcs")  # The short PPO's own reward is a function in the file.
-    short, full = vars(SHORT[name].Config()), vars(FULL[name].Config())
+    short, full = vars(SHORT[name].Config()), vars(FULL[name].Config(preset=PRESETS[name]))
+    sizes.add("stop_after")  # The full script sets that when it knows the length.
     assert {key: short[key] for key in short.keys() - sizes} == {key: full[key] for key in short.keys() - sizes}
 
 
@@ -228,12 +229,6 @@ def test_only_the_last_number_can_answer_a_sum():
     assert SHORT["grpo"].reward(["What is 5 + 7?"] * len(answers), list(answers), []) == list(answers.values())
 
 
-@pytest.mark.parametrize("prompt", ["What is 5 * 7?", "What is -5 + 7?", "What is 5 + 7 - 1?", "Name a colour."])
-def test_a_prompt_with_no_solution_is_not_graded_as_a_sum(prompt):
-    with pytest.raises(AssertionError, match="Add it to SOLUTIONS"):
-        SHORT["grpo"].reward([prompt], ["12"], [])
-
-
 def test_the_sentiment_reward_is_the_log_odds_of_prompt_and_response(tiny, tmp_path, monkeypatch):
     folder = save_classifier(tiny, tmp_path)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
@@ -247,21 +242,13 @@ def test_the_sentiment_reward_is_the_log_odds_of_prompt_and_response(tiny, tmp_p
 @each_script
 def test_the_evaluation_prints_the_right_figures(name, tiny, monkeypatch, capsys):
     short, rows = SHORT[name], [[7, 9, 0, 11], [8, 10, 12, 13]]  # a prompt token, then a response; 0 stops it
-    settings = {"stop_token_id": 0, "stop_after": 0, "generate_past_stop": False} if name == "ppo" else {}
-    cfg, ids = short.Config(temperature=1.0, **settings), torch.tensor(rows)
-    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(tiny(kind)) for kind in ("gpt2", "llama"))
+    cfg, ids = short.Config(**{"stop_token_id": 0, "stop_after": 0} if name == "ppo" else {}), torch.tensor(rows)
+    monkeypatch.setattr(short, "TEST_PROMPTS", ["w7", "w8"])
     monkeypatch.setattr(short, "sample", lambda *_: (ids[:, :1], torch.ones_like(ids[:, :1]), ids[:, 1:]))
     monkeypatch.setattr(short, "reward", lambda *_: [3.0, 0.0])
-    short.evaluate(cfg, policy, reference, transformers.AutoTokenizer.from_pretrained(tiny()), "Now")
-
-    def logprob(model, row):
-        return -model(row[None], labels=row[None]).loss.item() * (len(row) - 1)
-
-    kl = sum(logprob(policy, row) - logprob(reference, row) for row in (ids[0, :3], ids[1])) / 2
-    assert (
-        abs(kl) > 0.1
-        and f"Now: score 1.50, share above 0 0.50, KL {kl:.1f}, distinct 1.00\n" in capsys.readouterr().out
-    )
+    short.evaluate(cfg, None, transformers.AutoTokenizer.from_pretrained(tiny()), "Now")
+    figures = "distinct 1.00, positive 0.50" if name == "ppo" else "truncated 1 of 2"
+    assert f"Now: score 1.50, {figures}\n    'w7' -> 'w9 <eos>'\n" in capsys.readouterr().out
 
 
 def save_classifier(tiny, working_folder):

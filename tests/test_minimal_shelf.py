@@ -117,16 +117,23 @@ def test_the_reward_models_loss_and_gradient_are_those_of_rewards_py(tiny, monke
     script.train(script.Config(num_updates=1, batch_size=3, max_grad_norm=0), model.train(), rows)
     ours, theirs = (torch.cat([w.grad.flatten() for w in m.parameters()]) for m in (model, run.model))
     assert losses == pytest.approx([expected.item()]) and distance(ours, theirs) < 1e-5
-    centred = torch.cat(script.score_pairs(script.Config(), model, rows)) + model.config.score_offset
+    centred = script.score_pairs(script.Config(), model, rows) + model.config.score_offset
     assert abs(centred.mean()) < 1e-6
 
 
 # ---- The shelf as a whole --------------------------------------------------------------------------------------------
 
 # These share a name because they play one part, and differ because the methods do.
-OWN = {name: set(NAMES) for name in ("Config", "train", "evaluate", "main", "reward", "task", "comparisons")}
-OWN |= {name: {"ppo"} for name in ("find_stops", "forward", "policy_loss", "continuation")}
-OWN |= {"sample": {"ppo", "tool_use"}, "score": {"tool_use"}, "PROMPTS": {"grpo"}, "TEST_PROMPTS": {"grpo"}}
+OWN = {
+    name: set(NAMES) for name in ("Config", "train", "evaluate", "main", "reward", "task", "comparisons", "ABOVE_ZERO")
+}
+OWN |= {name: {"ppo"} for name in ("find_stops", "forward", "policy_loss", "classifier", "encode_prompt", "score")}
+OWN |= {
+    "sample": {"ppo", "tool_use", "distill"},
+    "score": {"ppo", "tool_use"},
+    "PROMPTS": {"grpo"},
+    "TEST_PROMPTS": {"grpo"},
+}
 
 
 def test_a_helper_has_the_same_code_in_every_script_that_has_it():
@@ -138,7 +145,7 @@ def test_a_helper_has_the_same_code_in_every_script_that_has_it():
     differing = [helper for helper, copies in texts.items() if len(set(copies)) > 1]
     remedy = "Make the same edit in each script that has it. If they should differ from now on, add the name to OWN."
     assert not differing, f"{differing} differ between the short scripts. {remedy}"
-    assert len(texts["make_folder"]) == 7 and len(texts["read_dataset"]) == 4
+    assert len(texts["make_folder"]) == 7 and len(texts["micro_batches"]) == 3
 
 
 @pytest.fixture
@@ -158,34 +165,40 @@ def command(tiny, tmp_path, monkeypatch):
     return run
 
 
-LONG_ENOUGH = {"ppo": {"max_prompt_length": 64}}
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_a_script_runs_its_own_task_and_saves_a_stock_model_in_float32(name, command, speller, tmp_path, capsys):
-    command(name, model=speller, num_updates=2, seed=2, **LONG_ENOUGH.get(name, {}))
+    command(name, model=speller, num_updates=2, seed=2)
     shown = capsys.readouterr()
-    figure = "accuracy .* chance 0.50" if name == "reward_model" else "score .* share above 0"
+    figure = {"reward_model": "accuracy .* chance 0.50", "dpo": "accuracy .* positive", "sft": "loss"}.get(
+        name, "score"
+    )
     assert re.search(f"Before: {figure}.*After: {figure}", shown.out, re.S) and "2/2" in shown.err
     (folder,) = tmp_path.glob("runs/*")
     auto = hf.AutoModelForSequenceClassification if name == "reward_model" else POLICY
     model, loading = auto.from_pretrained(folder, output_loading_info=True)
     assert model.dtype == torch.float32 and not any(loading.values())
     assert hf.AutoTokenizer.from_pretrained(folder).eos_token_id == 0
-    assert name == "reward_model" or re.search(r"After: .*distinct \d", shown.out)
 
     figures = {"objective/score", "objective/kl"} if name in ("ppo", "grpo", "tool_use") else {"loss"}
     rows, evaluations = read_jsonl(folder / "metrics.jsonl"), read_jsonl(folder / "eval.jsonl")
     assert [row.pop("update") for row in rows] == [1, 2] and set(rows[0]) == figures
     assert [row["update"] for row in evaluations] == [0, 2] and all(row["samples"] for row in evaluations)
-    assert json.loads((folder / "settings.json").read_text())["seed"] == 2
+    assert (
+        json.loads((folder / "settings.json").read_text()).items()
+        >= {"seed": 2, "script": f"minimal/{name}.py"}.items()
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_script_needs_no_other_file_of_the_project(name):
-    nodes = ast.walk(ast.parse((ROOT / f"minimal/{name}.py").read_text()))
-    imported = {ast.unparse(node).split()[1] for node in nodes if isinstance(node, (ast.Import, ast.ImportFrom))}
-    assert imported - sys.stdlib_module_names - {"datasets"} == {"torch", "transformers", "tqdm"}
+    text = re.sub(
+        r"if cfg.dataset:\n +from rlhf_support import data.*", "if 0:", (ROOT / f"minimal/{name}.py").read_text()
+    )
+    nodes = ast.walk(ast.parse(text))
+    imported = {
+        ast.unparse(node).split()[1].split(".")[0] for node in nodes if isinstance(node, (ast.Import, ast.ImportFrom))
+    }
+    assert imported - sys.stdlib_module_names == {"torch", "transformers", "tqdm"}
 
 
 OWN_DATA = """def {}(*_):
@@ -204,8 +217,9 @@ def test_an_edit_to_one_function_teaches_the_reward_model_the_users_data(command
     edit = OWN_DATA.format("comparisons", ', " w8"')
     command("reward_model", edit=edit, model=tiny(), num_updates=10, learning_rate=1e-2, output_dir="out")
     assert "After: accuracy 1.00" in capsys.readouterr().out
-    learned = load_script(ROOT / "minimal/ppo.py").learned_score
-    assert learned("out", "w30", " w7") > learned("out", "w30", " w8") + 2
+    learned = load_script(ROOT / "minimal/ppo.py").learned_scores
+    good, bad = learned("out", ["w30"] * 2, [" w7", " w8"])
+    assert good > bad + 2
 
 
 def test_an_edit_to_one_function_gives_tool_use_the_users_problems(command, speller, capsys):
@@ -214,7 +228,7 @@ def test_an_edit_to_one_function_gives_tool_use_the_users_problems(command, spel
     return rows[20:], rows[:20]"""
     command("tool_use", edit=edit, model=speller, num_updates=12, batch_size=64, learning_rate=3e-2, response_length=4)
     shown = capsys.readouterr().out
-    before, after = map(float, re.findall(r"share above 0 ([\d.]+)", shown))
+    before, after = map(float, re.findall(r": score ([\d.]+)", shown))
     assert "'Say 10:'" in shown and after > before + 0.5
 
 
@@ -241,7 +255,7 @@ def test_the_three_commands_of_the_readme_chain(command, speller, tmp_path, caps
     command("reward_model", *lines[1][2:], num_updates=2)
     # A random model seldom writes EOS.
     command("ppo", *lines[2][2:], num_updates=2, missing_stop="ignore", output_dir="runs/last")
-    assert capsys.readouterr().out.count("learned reward") == 2
+    assert capsys.readouterr().out.count("positive") == 2
 
     # It is the reward model that PPO follows: with its head negated, the policy moves the other way.
     judge = hf.AutoModelForSequenceClassification.from_pretrained("runs/rm")
@@ -256,7 +270,7 @@ def test_the_three_commands_of_the_readme_chain(command, speller, tmp_path, caps
     run = start(ppo, "runs/sft", ["runs/rm"], ["It rained."], normalize_scores=False, missing_stop="ignore")
     ids = run.tokenizer.encode(" Good.")
     full = reward_model_scores(run, run.rewards["rm"], run.train_set, [ids]).item()
-    assert full == pytest.approx(load_script(ROOT / "minimal/ppo.py").learned_score("runs/rm", "It rained.", " Good."))
+    assert [full] == pytest.approx(SHORT["ppo"].learned_scores("runs/rm", ["It rained."], [" Good."]), abs=1e-5)
 
 
 def test_a_new_script_runs_as_a_lone_copy_in_a_process_of_its_own(speller, tmp_path):
@@ -314,7 +328,7 @@ def test_held_out_problems_are_never_trained_on():
 # ---- Edits and flags that would silently waste a run -----------------------------------------------------------------
 
 
-@pytest.mark.parametrize("name", ["ppo", "grpo", "tool_use", "distill"])
+@pytest.mark.parametrize("name", ["grpo", "tool_use", "distill"])
 def test_a_long_prompt_is_refused_and_never_cut(name, command, speller):
     with pytest.raises(AssertionError, match=r"Raise --max_prompt_length to at least \d+"):
         command(name, model=speller, max_prompt_length=8)
@@ -332,6 +346,7 @@ def test_groups_that_cannot_be_compared_are_refused(name, size, command, speller
 def test_an_output_folder_that_would_lose_work_is_refused(name, target, command, tmp_path):
     (tmp_path / "a file").write_text("mine")
     (tmp_path / "the model").mkdir()
+    (tmp_path / "the model/adapter_config.json").write_text("{}")
     with pytest.raises(AssertionError, match="--output_dir"):
         command(name, model="the model", output_dir=f"./{target}")
     assert (tmp_path / "a file").read_text() == "mine"
@@ -349,7 +364,7 @@ def train_on(name, folder, reward, **settings):
 
 @pytest.mark.parametrize("settings", [{"response_length": 3}, {"stop_token_id": 9999}, {"stop_after": 12}])
 def test_ppo_stops_if_its_reward_would_never_be_used(settings, tiny):
-    with pytest.raises(AssertionError, match=f"--{next(iter(settings))}"):
+    with pytest.raises(AssertionError, match="No response stops"):
         train_on("ppo", tiny(), lambda _, __, ids: toy_reward(ids), **settings)
 
 
@@ -387,7 +402,7 @@ def test_a_sentencepiece_response_keeps_its_space(monkeypatch):
     assert tokenizer.decode([2]) == "Good."
     assert SHORT["ppo"].continuation(tokenizer, "It rained.", [2]) == " Good."
     monkeypatch.setattr(SHORT["dpo"], "write", lambda *_: [[2, 0]])
-    assert SHORT["dpo"].sentences(None, None, tokenizer, "It rained.", 1) == [" Good."]
+    assert SHORT["dpo"].sentences(None, None, tokenizer, "It rained.") == [" Good."]
 
 
 @pytest.mark.parametrize("kind, expected", [("llama", "<bos> user w6 <eos> assistant"), ("gpt2", "w6")])
@@ -409,33 +424,46 @@ def test_grpo_grades_by_the_tasks_own_solutions(monkeypatch):
     + [(name, {"learning_rate": math.nan}) for name in NAMES]
     + [("ppo", {"temperature": 0}), ("dpo", {"beta": 0}), ("ppo", {"num_mini_batches": 33})],
 )
-def test_a_number_that_would_ruin_the_run_is_refused(name, setting):
+def test_a_number_that_would_ruin_the_run_is_refused(name, setting, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["script.py", *flags(**setting)])
     with pytest.raises(AssertionError, match=f"--{next(iter(setting))}"):
-        SHORT[name].Config(**setting)
-
-
-def test_a_used_folder_loses_nothing(command, tiny, tmp_path, capsys):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/notes.txt").write_text("mine")
-    command("sft", model=tiny("llama"), num_updates=1, output_dir="out")
-    first = {path.name: path.read_bytes() for path in tmp_path.glob("out/*")}
-    command("sft", model=tiny(), num_updates=2, output_dir="out")
-    (aside,) = tmp_path.glob("out/earlier-*")
-    assert f"moved to {aside}" in capsys.readouterr().out.replace("moved to out", f"moved to {tmp_path}/out")
-    assert {path.name: path.read_bytes() for path in [*aside.iterdir(), tmp_path / "out/notes.txt"]} == first
-    assert hf.AutoTokenizer.from_pretrained("out").chat_template is None  # Nothing of the first model is left.
+        SHORT[name].parse_flags()
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_full_scripts_run_folder_is_refused_before_any_work(name, command):
+@pytest.mark.parametrize("folder", ["a run", "a run/model"])
+def test_a_full_scripts_run_folder_is_refused_before_any_work(name, folder, command):
     shutil.copytree(ROOT / "tests/released/ppo_chats", "a run")
-    with pytest.raises(AssertionError, match="config.json is not a model's"):
-        command(name, model="never loaded", output_dir="a run")
+    with pytest.raises(AssertionError, match="belongs to a run"):
+        command(name, model="never loaded", output_dir=folder)
 
 
-def test_two_runs_in_one_second_get_two_folders(monkeypatch):
-    monkeypatch.setattr("time.strftime", lambda _: "now")
-    assert SHORT["sft"].new_name("sft") != SHORT["sft"].new_name("sft")
+def test_two_runs_in_one_second_get_two_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len({SHORT["sft"].make_folder(SHORT["sft"].Config(), "sft") for _ in range(2)}) == 2
+
+
+def test_a_sample_that_the_output_cannot_encode_ends_no_run(speller, tmp_path):
+    rows = [{"prompt": f"{n} \N{RIGHTWARDS ARROW}", "completion": "\N{RIGHTWARDS ARROW}"} for n in range(5)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    words = [sys.executable, ROOT / "minimal/sft.py", *flags(model=speller, dataset="rows.json", num_updates=1)]
+    run = subprocess.run(words, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, capture_output=True)
+    assert run.returncode == 0 and b"[[\\u2192<eos>]]" in run.stdout, run.stderr
+
+
+@pytest.mark.parametrize("name", ["sft", "reward_model", "dpo"])
+def test_micro_batches_add_up_to_the_batchs_gradient(name, tiny):
+    rows = [([6] * n, [7] * (10 - n) + [0], [8, 0])[: 2 if name == "sft" else 3] for n in (1, 1, 9, 9, 4)]
+    gradients = []
+    for size in 5, 1, 2, 3:
+        auto, kind = (hf.AutoModelForSequenceClassification, "reward") if name == "reward_model" else (POLICY, "gpt2")
+        model = auto.from_pretrained(tiny(kind))
+        cfg = SHORT[name].Config(num_updates=1, batch_size=5, micro_batch_size=size, max_grad_norm=0)
+        SHORT[name].train(cfg, model, *[copy.deepcopy(model)] * (name == "dpo"), rows)
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+    assert max(distance(other, gradients[0]) for other in gradients[1:]) < 1e-5
+    long_rows = [([6] * 300, [7] * 100)] * 3
+    assert [len(part) for part in SHORT[name].micro_batches(SHORT[name].Config(), long_rows)] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -499,7 +527,7 @@ def test_the_built_in_labels_mean_what_the_header_says(name, monkeypatch):
     )
     liking = {text: len(text) for text in texts} | {"\n": 99, " Great": 98}
     monkeypatch.setattr(script, "sentences", lambda *_: texts)
-    monkeypatch.setattr(script, "sentiment", lambda _, asked: [liking[text] for text in asked])
+    monkeypatch.setattr(script, "sentiment", lambda _, asked, device: [liking[text] for text in asked])
     rows = script.comparisons(script.Config(), None, None, 10)
     assert len(rows) >= 10 and all(script.is_sentence(good) and good != bad for _, good, bad in rows)
     for _, good, bad in rows:

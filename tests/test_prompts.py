@@ -50,7 +50,7 @@ def test_chats_have_one_bos_and_are_never_cut(script, tiny, capsys):
     for data, flag in (chats, False), (["w7", "w7 " * 9], True):
         run = start(script, tiny("llama"), dataset=data, chat_template=flag, max_prompt_length=8)
         assert [example.prompt_ids for example in run.train_set] == [[1, 3, 7, EOS, 4]]
-        assert "1 skipped" in capsys.readouterr().out
+        assert "Skipped 1 " in capsys.readouterr().out
 
 
 def test_three_prompts_cycle_through_a_batch_of_eight(script, tiny):

@@ -4,8 +4,10 @@ import json
 import math
 import pickle
 import shlex
+import shutil
 
 import pytest
+import safetensors
 import torch
 import transformers as hf
 from helpers import EOS, PROMPTS, distance, given, read_jsonl, read_pairs, start, weights
@@ -40,7 +42,9 @@ def test_R2_the_head_has_the_originals_deviation():
 
 @pytest.mark.parametrize("rejected, accuracy", [("w9", 0), ("w8", 1)])
 def test_equal_texts_tie_however_their_scores_round(rejected, accuracy, tiny, monkeypatch):
-    run = rewards.setup(config(tiny()), [{"prompt": p, "chosen": "w9", "rejected": rejected} for p in PROMPTS])
+    run = rewards.setup(
+        config(tiny()), [{"prompt": p, "responses": ["w9", rejected, "w7"], "best": 0} for p in PROMPTS]
+    )
     monkeypatch.setattr(rewards, "score", lambda run, texts: -1e-7 * torch.arange(len(texts)))
     assert rewards.evaluate(run)["accuracy"] == accuracy
 
@@ -107,7 +111,7 @@ def test_row_formats(tiny, row, prompt, responses, best):
         ({"prompt": "w7", "responses": ["w8", "w9"], "best": 2}, "count from 0"),
         ({"prompt": "w7", "chosen": "w8", "rejected": None}, "a response is missing"),
         ({"prompt": "w7", "chosen": math.nan, "rejected": "w8"}, "a response is missing"),
-        ({"chosen": "w8", "rejected": "w9"}, "the prompt is ''"),
+        ({"chosen": "w8", "rejected": "w9"}, "the prompt is None"),
         ({"query": [700], "sample0": [8], "sample1": [9], "best": 0}, "need GPT-2"),
     ],
 )
@@ -234,3 +238,35 @@ def test_the_factories_documented_values(wrap):
     assert (cosine.__name__, repetition.__name__, overlong.__name__) == names
     with pytest.raises(ValueError, match="max_penalty"):
         rewards.get_repetition_penalty_reward(max_penalty=1)
+
+
+def test_pairs_that_the_cut_makes_equal_are_counted_and_left_out(tiny, capsys):
+    equal = [{"prompt": "w6", "chosen": "w7" + " w9" * 8, "rejected": "w8" + " w9" * 8}]
+    run = rewards.setup(config(tiny(), max_length=8, eval_size=0), equal + PAIRS)
+    assert (
+        len(run.train_set) == len(PAIRS)
+        and "Skipped 1 (dataset row 1): the texts are identical" in capsys.readouterr().out
+    )
+
+
+def test_after_a_failed_write_the_same_command_works(tiny, tmp_path, monkeypatch):
+    def full_disk(*_, **__):
+        raise safetensors.SafetensorError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(rewards.InputError, match="No space left.*try again"):
+        patch.setattr(hf.PreTrainedTokenizerBase, "save_pretrained", full_disk)
+        rewards.train(config(tiny(), output_dir=str(tmp_path)), PAIRS)
+    rewards.train(config(tiny(), output_dir=str(tmp_path)), PAIRS)
+    assert (tmp_path / "training.json").exists()
+
+
+@pytest.mark.parametrize("padding", [None, "<eos>"])
+def test_plain_transformers_gives_the_trained_scores_singly_and_in_a_batch(padding, speller, tmp_path):
+    base = shutil.copytree(speller, tmp_path / "base")
+    hf.AutoTokenizer.from_pretrained(base, pad_token=padding, padding_side="left").save_pretrained(base)
+    run = rewards.train(config(str(base), output_dir=str(tmp_path / "rm"), preset="tldr2024"), PAIRS)
+    texts = ["w6<eos>>w7 w8<eos>", "w6<eos>>w9<eos>"]
+    trained = rewards.score(run, run.tokenizer(texts)["input_ids"]) - run.model.config.score_offset
+    pipeline = hf.pipeline("text-classification", str(tmp_path / "rm"), function_to_apply="none", device="cpu")
+    for size in 1, 2:
+        assert [row["score"] for row in pipeline(texts, batch_size=size)] == pytest.approx(trained.tolist(), abs=1e-5)

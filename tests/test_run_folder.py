@@ -1,5 +1,7 @@
 """What a run leaves and prints, and how it resumes."""
 
+import errno
+import json
 import math
 import os
 import shutil
@@ -159,3 +161,41 @@ def test_the_folder_keeps_each_version_of_the_script(tiny, tmp_path, monkeypatch
         assert ("this script differs" in capsys.readouterr().out) == is_news
     versions = {bundle(path) for path in (ROOT / "grpo.py", tmp_path / "grpo.py")}
     assert {path.read_text("utf-8") for path in tmp_path.glob("run/*.py")} == versions and len(versions) == 2
+
+
+@pytest.mark.parametrize("num_updates", [2, 3])
+def test_a_resume_keeps_the_users_files_in_the_models_folder(script, num_updates, tiny, tmp_path):
+    train_or_resume(script, tiny(), tmp_path)
+    (tmp_path / "model/notes").mkdir()
+    for name in "README.md", "notes/a.txt":
+        (tmp_path / "model" / name).write_text("mine")
+    train_or_resume(script, tiny(), tmp_path, num_updates=num_updates)
+    assert [(tmp_path / "model" / name).read_text() for name in ("README.md", "notes/a.txt")] == ["mine"] * 2
+    assert (tmp_path / "model/update.txt").read_text() == f"{num_updates}\n"
+
+
+def test_a_disk_with_no_locks_still_trains(tiny, tmp_path, monkeypatch, capsys):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", no_locks)
+    assert train_or_resume(grpo, tiny(), tmp_path).updates_done == 2 and "no locks" in capsys.readouterr().out
+
+
+def test_a_run_is_resumed_only_by_its_own_script(tiny, tmp_path):
+    train_or_resume(grpo, tiny(), tmp_path)
+    with pytest.raises(ppo.InputError, match="is a run of grpo.py"):
+        train_or_resume(ppo, tiny(), tmp_path)
+
+
+def test_the_folder_says_what_ran_and_keeps_the_users_functions(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["grpo.py", "--seed", "1"])
+    configs = []
+    for name, model, data in ("a", tiny(), PROMPTS), ("b", tiny("neox"), PROMPTS), ("c", tiny(), PROMPTS[1:]):
+        train_or_resume(grpo, model, tmp_path / name, data=data, num_updates=1)
+        configs.append(json.loads((tmp_path / name / "config.json").read_text()))
+    first, other_model, other_data = (config["checksums"] for config in configs)
+    assert [name for name in first if first[name] != other_model[name]] == ["starting_weights"]
+    assert first["data"] != other_data["data"] and first["starting_weights"] == other_data["starting_weights"]
+    assert (configs[0]["script"], configs[0]["command"]) == ("grpo.py", ["grpo.py", "--seed", "1"])
+    assert (tmp_path / "a/functions/helpers.py").read_bytes() == (ROOT / "tests/helpers.py").read_bytes()

@@ -2,7 +2,7 @@
 
 import pytest
 import transformers as hf
-from helpers import EOS, PROMPTS, ROOT, read_jsonl, small, start, toy_reward
+from helpers import EOS, PROMPTS, ROOT, given, prepare, read_jsonl, small, start, toy_reward
 from test_episodes import begin, writing
 
 import ppo
@@ -58,3 +58,15 @@ def test_the_last_line_says_how_to_view_the_run(script, tiny, tmp_path, capsys):
     script.train(small(script, tiny(), output_dir=str(tmp_path / "a run")), [toy_reward], PROMPTS)
     last = capsys.readouterr().out.splitlines()[-1]
     assert "view" in last and f"'{tmp_path}/a run' --output" in last and read_jsonl(tmp_path / "a run/samples.jsonl")
+
+
+def test_a_row_says_where_it_stands_and_what_was_trained_after_its_stop(script, tiny):
+    run = start(script, tiny(), stop_token="eos", generate_past_stop=True)
+    responses = [[7, 0, 8, 9]] * 4 + [[7, 8, 0, 9], [0, 7, 7, 7]] * 2
+    rollout = prepare(script, run, given(script, run, [[6]] * 8, responses))
+    row = sample_rows(run, rollout, 1)[4]
+    assert (row["row"], row["length"], row["after_stop"]) == (4, 3, "w9")
+    if script.__name__ == "ppo":
+        assert row["trained_to"] == 4
+    else:
+        assert (row["trained_to"], row["group"], row["advantage"]) == (3, 1, rollout.advantages[4].item())

@@ -33,5 +33,5 @@ def test_a_stop_text_needs_no_environment(script, tiny, monkeypatch):
 
 def test_an_undeclared_end_of_turn_is_a_stop(script, templated):
     folder = templated(TEMPLATE.replace("<eos>", "w31"), special=["w31"])
-    assert start(script, folder, dataset=CHATS).stop_ids.tolist() == [EOS, 31]
+    assert start(script, folder, dataset=CHATS, stop_token="eos").stop_ids.tolist() == [EOS, 31]
     assert start(script, folder, stop_token="eos").stop_ids.tolist() == [EOS]

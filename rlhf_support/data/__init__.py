@@ -18,4 +18,4 @@ from rlhf_support.data.prompt_ids import prompt_width, read_prompts
 from rlhf_support.data.response_ids import Comparison, read_comparisons, split_by_prompt
 from rlhf_support.data.stop_tokens import find_stop_ids, text_stops
 from rlhf_support.data.replay import pad_responses, read_replay, recorded_rows
-from rlhf_support.data.short_scripts import comparisons, demonstrations, prompts
+from rlhf_support.data.short_scripts import comparisons, demonstrations, problems, prompts

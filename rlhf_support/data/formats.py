@@ -5,6 +5,7 @@ To add a text format, put its suffix in TEXT_FORMATS and its reader in `read_fil
 """
 
 import csv
+import glob
 import io
 import json
 import re
@@ -94,6 +95,7 @@ def read_dataset(cfg: DataSettings, source: str | Path, wanted: Sequence[str]) -
             return sliced({name: list(table_rows(table)) for name, table in splits.items()}, split)
         # The library would read "007" as 7, and a date as an object. So in a folder it only finds the text files.
         if path.is_dir():
+            require(not glob.has_magic(str(path.resolve())), f"{path} would be taken for a pattern. Rename the folder.")
             found = datasets.load_dataset_builder(str(path), cfg.dataset_config).config.data_files
             files = {name: [Path(file) for file in found[name]] for name in names}
             if all(file_format(file) in set(TEXT_FORMATS) - {".txt"} for name in names for file in files[name]):

@@ -110,15 +110,18 @@ def plain_messages(value: Any, is_chat_column: bool = False) -> Any:
     return messages
 
 
+def ends_in_answer(prompt: object) -> bool:
+    return is_chat(prompt) and prompt[-1]["role"] == "assistant"
+
+
 def added_text(row: Row, name: str, prompt: Prompt) -> str:
     """Return a column's text, unless it has none, or the prompt was built from that column and so holds it already."""
     value = row.get(first_of(row, [name]) or name)
     if isinstance(value, list) and all(isinstance(passage, str) for passage in value):
         value = "\n\n".join(value)
     text = str(value) if isinstance(value, (str, int, float)) and value == value else ""  # NaN is an empty cell.
-    is_held = (
-        text == chat_text(prompt) or len(text) > 20 and text in chat_text(prompt)
-    )  # A word may be there by chance.
+    asked = chat_text([message for message in as_chat(prompt) if message["role"] != "assistant"])
+    is_held = text == asked or len(text) > 20 and text in asked  # A word or two may be there by chance.
     return "" if is_held or not text.strip() else text
 
 
@@ -174,7 +177,7 @@ def prompt_entry(cfg: DataSettings, where: str, given: object) -> Entry:
     name = name or cfg.prompt_column
     prompt = plain_messages(take_column(row, name, where, "prompt_column"), column_name(name) in CHATS)
     if column_name(name) in CHATS and not cfg.chat_template_kwargs.get("continue_final_message"):
-        while is_chat(prompt) and prompt[-1]["role"] == "assistant":  # A finished answer is no part of the prompt.
+        while ends_in_answer(prompt):  # A finished answer is no part of the prompt.
             prompt = prompt[:-1]
     visible.pop(name, None)
     return Entry("" if prompt in (None, "", []) else completed(where, prompt, visible), row, where)
@@ -199,29 +202,28 @@ def is_wanted(where: str, marked: Row, keys: Iterable[str]) -> bool:
 
 def demonstration_entries(cfg: DataSettings, where: str, row: Row) -> list[Entry]:
     """Return each answer of the assistant's, with all before it as its prompt. The row's columns have plain names."""
-    response, chat = first_of(row, RESPONSES), first_of(row, CHATS)
-    if chat and (not response or row[response] is None or not first_of(row, PROMPTS[:3])) and row[chat] is not None:
-        messages = as_chat(completed(where, plain_messages(row.pop(chat), True), row))
-        start = 0
-        if response and messages[-1]["role"] == "user":
-            start = len(messages)
-            messages = messages + answer_messages(where, row.pop(response))
-    elif response:
-        name = first_of(row, PROMPTS) or "prompt"
-        prompt = completed(where, plain_messages(take_column(row, name, where, "prompt_column")), row)
+    if "chosen" in row and "rejected" in row:  # Of a comparison, the chosen response is imitated.
+        entry = comparison_entry(cfg, where, row, False)
+        row["rejected"] = None  # It is put back, to be named as unused.
+        return [replace(entry, responses=entry.responses[:1])] if entry else []
+
+    response = first_of(row, RESPONSES)
+    if response and row[response] is None and first_of(row, CHATS):  # Arrow gives every row all the columns.
+        response = None
+    name = first_of(row, PROMPTS if response else CHATS)
+    if name is None:
+        kinds = "messages; or prompt and completion; or instruction and output"
+        raise InputError(f"{where}: found the columns {list(row)}. Give {kinds}.")
+    prompt = completed(where, plain_messages(row.pop(name), name in CHATS), row)
+    messages = as_chat(prompt)
+    start = 1
+    if response and not (name in CHATS and ends_in_answer(prompt)):
         answers = answer_messages(where, row.pop(response))
         if len(answers) == 1:
-            has_prefill = as_chat(prompt)[-1]["role"] == "assistant"
-            return [Entry(prompt, row, where, tuple(answers), has_prefill=has_prefill)]
+            return [Entry(prompt, row, where, tuple(answers), has_prefill=ends_in_answer(prompt))]
         messages = conversation(prompt, row) + answers
         start = len(messages) - len(answers)
-    else:
-        kinds = "messages; or prompt and completion; or instruction and output"
-        require("chosen" in row, f"{where}: found the columns {list(row)}. Give {kinds}.")
-        entry = comparison_entry(cfg, where, row, False)
-        row["rejected"] = None  # so that it is named as unused
-        return [] if entry is None else [replace(entry, responses=entry.responses[:1])]
-    turns = [place for place in range(max(start, 1), len(messages)) if messages[place]["role"] == "assistant"]
+    turns = [place for place in range(start, len(messages)) if messages[place]["role"] == "assistant"]
     return [Entry(messages[:place], row, where, (messages[place],)) for place in turns]
 
 
@@ -230,8 +232,8 @@ def answer_messages(where: str, value: object) -> list[Message]:
     if isinstance(value, (int, float)) and value == value:
         value = json.dumps(value)
     messages = [{"role": "assistant", "content": value}] if isinstance(value, str) else plain_messages(value)
-    is_answer = is_chat(messages) and messages[-1]["role"] == "assistant"
-    require(is_answer, f"{where}: a response is missing, in {value!r:.80}. Give text, or the assistant's message.")
+    remedy = "Give text, or the assistant's message."
+    require(ends_in_answer(messages), f"{where}: a response is missing, in {value!r:.80}. {remedy}")
     return messages
 
 
@@ -247,25 +249,24 @@ def comparison_entry(cfg: DataSettings, where: str, row: Row, others_have_prompt
         require(isinstance(row.get("responses"), list), f"{where}: found {list(row)}. Give {kinds}.")
         given = row.pop("responses")
         best = best_of(where, row.pop("best", None), len(given))
-    chats = [answer_messages(where, response) for response in given]
     name = first_of(row, map(column_name, prompt_columns(cfg)))
     prompt = plain_messages(row.pop(name), name in CHATS) if name else None
-    if name in CHATS and is_chat(prompt) and prompt[-1]["role"] == "assistant":
+    if name in CHATS and ends_in_answer(prompt):
         prompt = prompt[:-1]
 
-    earlier = chats[0][:-1]  # The last message of each chat is its response. Any before it belong to the prompt.
+    # The last message of each chat is its response. Any before it repeat the prompt, or continue it.
+    chats = [answer_messages(where, response) for response in given]
+    earlier = chats[0][:-1]
     if any(chat[:-1] != earlier for chat in chats):
         return None
-    responses = [chat[-1] for chat in chats]
-    entry = Entry(
-        "", row, where, best=best, has_prefill=not earlier and is_chat(prompt) and prompt[-1]["role"] == "assistant"
-    )
+    entry = Entry("", row, where, tuple(chat[-1] for chat in chats), best)
     if earlier:
-        starts_anew = (
-            earlier[0]["role"] != "assistant" and not is_chat(prompt) or earlier[: len(prompt or [])] == prompt
-        )
-        prompt = earlier if starts_anew or not prompt else as_chat(prompt) + earlier
-    elif not prompt and all(isinstance(text, str) for text in given):
+        continues = is_chat(prompt) and earlier[: len(prompt)] != prompt or prompt and earlier[0]["role"] == "assistant"
+        prompt = as_chat(prompt) + earlier if continues else earlier
+    elif prompt:
+        entry.has_prefill = ends_in_answer(prompt)
+        prompt = as_chat(prompt) if isinstance(given[0], (list, dict)) else prompt
+    elif all(isinstance(text, str) for text in given):  # Each text is the prompt and then a response.
         if all(HH_TURN in text for text in given):
             prompt, *others = {text.rpartition(HH_TURN)[0] + HH_TURN for text in given}
             if others:
@@ -274,12 +275,9 @@ def comparison_entry(cfg: DataSettings, where: str, row: Row, others_have_prompt
             refuse_overlooked_prompt(cfg, where, row, name, others_have_prompts)
             prompt = re.sub(r"\s*\S*\Z", "", os.path.commonprefix(given))  # the whole words that all begin with
             entry.is_opening = True
-        responses = [{"role": "assistant", "content": text[len(prompt) :]} for text in given]
-    elif prompt and not any(isinstance(response, (str, int, float)) for response in given):
-        prompt = as_chat(prompt)
+        entry.responses = tuple({"role": "assistant", "content": text[len(prompt) :]} for text in given)
     require(prompt and str(prompt).strip(), f"{where}: the prompt is {prompt!r}. Give one, or set --prompt_column.")
     entry.prompt = completed(where, prompt, row)
-    entry.responses = tuple(responses)
     return entry
 
 

@@ -94,9 +94,7 @@ def refuse_another_run(run: AnyRun, folder: Path, saved: Row, now: Row) -> None:
     if prompts and is_older and may_be_read_otherwise(run):
         rewards = json.loads((folder / "config.json").read_text()).get("reward_names", list(run.rewards))
         require(rewards == list(run.rewards), f"{folder} had the rewards {rewards}. Restore them, or start a new run.")
-        say(
-            "This release encodes some of the run's prompts differently, or the data was edited. It goes on in today's way."
-        )
+        say("Some of the run's prompts are now encoded differently, or were edited. It goes on in today's way.")
         saved |= prompts
     meanings = {
         "fingerprint": "other prompts or rewards",

@@ -15,7 +15,7 @@ import transformers
 from torch import nn
 
 from rlhf_support import data, models, scoring, settings
-from rlhf_support.console import InputError, printable, rank, require, say, world_size
+from rlhf_support.console import rank, require, say, short_errors, world_size
 from rlhf_support.protocols import AnyConfig, AnyRun, DataSettings, Model, Tokenizer
 from rlhf_support.rollouts import Example, Row
 from rlhf_support.runs.checkpoints import data_checksum
@@ -46,7 +46,7 @@ class Task:
         return context if self.model_config.is_encoder_decoder else context - response_length
 
     def room_for_response(self, cfg: AnyConfig, wanted: int) -> int:
-        """Return `wanted`, or less if the prompts need the room. One long prompt cannot take over 3/4 of the context."""
+        """Return `wanted`, or less if the prompts need the room. A prompt may take up to 3/4 of the context."""
         context = models.declared_context(self.model_config)
         least = min(wanted, context // 4)
         if least == wanted or self.model_config.is_encoder_decoder or not self.entries:
@@ -182,11 +182,7 @@ def run_command(train: Callable, parse_args: Callable, if_interrupted: str) -> N
     """Train as the command line says. A fault that the user can mend ends it with one line."""
     if rank() > 0 or not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    try:
+    with short_errors(if_interrupted):
         train(parse_args())
-    except (InputError, OSError) as error:
-        sys.exit(printable(f"Error: {error}"))
-    except KeyboardInterrupt:
-        sys.exit(f"Interrupted. {if_interrupted}")
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -56,7 +56,7 @@ def numbers():
             run = grpo.setup(cfg, [str(HOME / name)], TEXTS)
             rows = [{"response_ids": run.tokenizer.encode(text)} for text in (" a joy.", " a waste.<eos>")]
             found[f"{name} {chats}"] = grpo.score(run, grpo.make_rollout(run, run.train_set[:2], rows)).scores
-    return {name: scores.tolist() for name, scores in found.items()}
+    return {name: [float(score) for score in scores] for name, scores in found.items()}
 
 
 def record():

@@ -1,4 +1,5 @@
 """A user's program, written against release 435035e. test_released.py runs it on today's scripts.
+It has had the steps of CHANGELOG.md.
 
 With that release's root on the path, `python program_435035e.py` in this folder writes the fixtures in 435035e/.
 """
@@ -9,6 +10,7 @@ import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers as hf
@@ -87,9 +89,10 @@ def short_numbers(script, **settings):
 
 
 def numbers():
-    sums = ["What is 5 + 7?", "What is 7 + 5?", "What is 120 + 3?", "What is 2 + 2?"]
+    sums = {"What is 5 + 7?": 12, "What is 7 + 5?": 12, "What is 120 + 3?": 123, "What is 2 + 2?": 4}
     parts = {"ppo": short_numbers(short_ppo), "grpo": short_numbers(short_grpo)}
-    parts["grpo"]["sums"] = short_grpo.reward(sums, ["12", "It is 12.", "123", "5"], [])
+    with patch.dict(short_grpo.SOLUTIONS, sums):
+        parts["grpo"]["sums"] = short_grpo.reward(list(sums), ["12", "It is 12.", "123", "5"], [])
     named = {f"{part}: {name}": x for part, found in parts.items() for name, x in found.items()}
     return {name: torch.as_tensor(value).float().flatten().tolist() for name, value in named.items()}
 

@@ -1,4 +1,5 @@
 """A user's program, written against release 6bdc29f. test_released.py runs it on today's scripts.
+It has had the steps of CHANGELOG.md.
 
 With that release's root on the path, `python program_6bdc29f.py` in this folder writes the fixtures in 6bdc29f/.
 """
@@ -81,18 +82,14 @@ def short_numbers():
     policy, _, tokenizer = models()
     rows = [sft.encode_row(tokenizer, text, " a joy.") for text in TEXTS]
     sft.train(sizes(sft), policy, rows)
-    sft.evaluate(sizes(sft), policy, tokenizer, TEXTS[:2], "After")
     found["sft"] = sft.response_logprobs(sizes(sft), policy, rows[:3])
     hf.set_seed(1)
     found["written"] = sft.write(sizes(sft), policy, rows[0][0], 2)
 
     policy, reference, tokenizer = models()
-    pairs = [dpo.encode_pair(tokenizer, text, " a joy.", " a waste.") for text in TEXTS]
+    pairs = [dpo.encode_row(tokenizer, text, " a joy.", " a waste.") for text in TEXTS]
     dpo.train(sizes(dpo), policy, reference, pairs)
     found["dpo"] = dpo.log_ratio(sizes(dpo), policy, reference, [row[:2] for row in pairs[:3]])
-    with patch.object(dpo, "sentiment", lambda prompt, texts: [len(text) for text in texts]):
-        dpo.evaluate(sizes(dpo), policy, reference, tokenizer, "After")
-        assert len(dpo.comparisons(sizes(dpo), policy, tokenizer, 4)[0]) == 3
 
     model = hf.AutoModelForSequenceClassification.from_pretrained("reward_model")
     reward_model.train(sizes(reward_model), model, pairs)
@@ -122,7 +119,7 @@ def short_numbers():
 
 def stored_scores():
     """What the trainers make of the reward models that each script wrote."""
-    found = {"short": short_ppo.learned_score(str(HOME / "short_reward_model"), "Day 3 was", " a joy.")}
+    found = {"short": short_ppo.learned_scores(str(HOME / "short_reward_model"), ["Day 3 was"], [" a joy."])}
     for name in "short_reward_model", "chat_reward_model":
         for chats in False, True:
             cfg = grpo.Config(model="model", device="cpu", chat_template=chats, **SIZES | GRPO)
