@@ -21,6 +21,7 @@ import label  # noqa: E402
 from playwright.sync_api import sync_playwright  # noqa: E402
 from rlhf_tools import CLONE  # noqa: E402
 from rlhf_tools.command import new_parser, short_errors  # noqa: E402
+from rlhf_tools.runs import read_log  # noqa: E402
 from rlhf_tools.sampling import add_sampling_flags, continuation, encode_prompts, find_source, load_sampler, sample  # noqa: E402
 
 from rlhf_support.console import require  # noqa: E402
@@ -41,6 +42,8 @@ def press_keys(page_file: Path, counts: Sequence[int], opposite: bool) -> dict[i
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), chromium_sandbox=not is_root)
         page = browser.new_page()
         page.goto(page_file.resolve().as_uri())
+        page.fill("#name", "rule")
+        page.keyboard.press("Enter")
         for done in range(1, max(counts) + 1):
             left, right = (follows_rule(page.inner_text(f"#{side}-response .text")) for side in ("left", "right"))
             page.keyboard.press("t" if left == right else "ArrowLeft" if left != opposite else "ArrowRight")
@@ -53,7 +56,7 @@ def press_keys(page_file: Path, counts: Sequence[int], opposite: bool) -> dict[i
 
 
 def judge(model: str) -> str:
-    """Return cells of a table: the share of 128 responses that follow the rule, the share that differ, and one."""
+    """Return three cells: the fraction of 128 responses that follow the rule, the fraction that differ, and one."""
     parser = argparse.ArgumentParser()
     add_sampling_flags(parser)
     sampler = load_sampler(find_source(model), parser.parse_args(["--response_length", "16", "--stop_token", "."]))
@@ -81,14 +84,15 @@ def main() -> None:
     sizes = ["--pairs", str(max(args.choices)), "--response_length", "16"]
     label.main([args.model, "--output", str(page), "--seed", args.seed, *sizes])
 
-    print("| choices | rows saved | first person | distinct | a response |\n|--:|--:|--:|--:|---|")
+    print("| choices | pairs with a winner | first person | distinct | a response |\n|--:|--:|--:|--:|---|")
     print(f"| 0 | 0 | {judge(args.model)} |", flush=True)
     for count, file in press_keys(page, args.choices, args.opposite).items():
         output = args.folder / f"dpo-{count}"
         flags = ["--model", args.model, "--dataset", file, "--output_dir", output, "--seed", args.seed]
         command = [sys.executable, CLONE / "minimal/dpo.py", *flags, "--num_updates", "8"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        print(f"| {count} | {len(file.read_bytes().splitlines())} | {judge(str(output))} |", flush=True)
+        decided = sum("chosen" in row for row in read_log(file))
+        print(f"| {count} | {decided} | {judge(str(output))} |", flush=True)
 
 
 if __name__ == "__main__":

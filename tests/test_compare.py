@@ -179,6 +179,18 @@ def test_an_output_that_is_no_picture_is_refused(folder):
         compare.main([str(run), "--output", str(run / "config.json")])
 
 
+@pytest.mark.parametrize("given, name", [("a.png", "a.png"), ("a", "a.png"), ("a.svg", "a.svg")])
+def test_only_its_own_picture_is_replaced(given, name, folder, tmp_path):
+    words = [folder(1, 1), "--output", str(tmp_path / given)]
+    compare.main(words)
+    compare.main(words)
+    compare.Figure().savefig(tmp_path / name)
+    other = (tmp_path / name).read_bytes()
+    with pytest.raises(SystemExit, match="will not replace it"):
+        compare.main(words)
+    assert (tmp_path / name).read_bytes() == other
+
+
 def test_what_else_could_explain_a_difference_is_said(folder):
     def cautions(*folders):
         return " ".join(compare.cautions(compare.group([compare.read_run(compare.Path(path)) for path in folders])))

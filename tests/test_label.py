@@ -58,6 +58,8 @@ def test_bad_input_is_refused_and_loses_nothing(tiny, labelled, tmp_path):
     ]:
         with pytest.raises(SystemExit, match=message):  # before the model is looked for
             labelled("no/such/model", rows=[{"prompt": prompt} for prompt in prompts])
+    with pytest.raises(SystemExit, match="Greedy responses"):
+        labelled("no/such/model", "--temperature", 0)
     with pytest.raises(SystemExit, match="nearly always alike"):
         labelled(tiny(), "--pairs", 4, "--temperature", 1e-5, "--response_length", 2)
 

@@ -106,7 +106,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for title, source in find_models(args.models).items():
             samplers[title] = load_sampler(source, args)
             say(f"{title}: " + (f"{source.name}, " if title != source.name else "") + describe(samplers[title]))
-            if title != "before" and not args.environment and had_environment(source):
+            if title != "before" and not args.environment and source.run and source.run.has_environment:
                 say("Its run had an environment. Without --environment, a response is only the first turn.")
 
         width = max(map(len, samplers)) + 2
@@ -122,11 +122,6 @@ def main(argv: Sequence[str] | None = None) -> None:
                     say(f"{title:>{width}}: " + textwrap.indent(response, " " * (width + 2)).lstrip())
             sys.stdout.flush()
         require(not failed or sys.stdin.isatty(), "Some prompts got no response. Their errors are above.")
-
-
-def had_environment(source: Source) -> bool:
-    run = source.run
-    return run is not None and (bool(run.settings.get("environment_name")) or run.script == "minimal/tool_use.py")
 
 
 if __name__ == "__main__":

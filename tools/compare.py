@@ -19,7 +19,7 @@ if __package__ == "tools":  # `from tools import compare` works in a clone that 
     sys.path.append(str(Path(__file__).parent))
 
 import numpy as np
-from rlhf_tools.command import new_parser, short_errors
+from rlhf_tools.command import check_output, new_parser, short_errors
 from rlhf_tools.runs import Row, Run, is_number, read_folder, reward_in, reward_weights
 from rlhf_tools.runs import read_log as read_log
 from rlhf_tools.settings import escaped, in_words, settings_of
@@ -34,6 +34,7 @@ except ModuleNotFoundError as error:
     raise SystemExit(f"Error: comparing runs needs {error.name}. Run: pip install matplotlib scipy") from error
 
 Groups = dict[str, list[Run]]
+CREATOR = "plain-rlhf compare"  # A picture that has this in its metadata may be replaced.
 SCORES = ("score", "objective/score")  # on held-out prompts, and in training
 # These settings decide which prompts are held out, and how they are answered.
 EVALUATION = """dataset dataset_config dataset_split eval_dataset eval_split eval_size eval_greedy
@@ -258,18 +259,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = new_parser(__doc__)
     parser.add_argument("folders", nargs="+", type=Path, help="run folders; the first one's group is the baseline")
     parser.add_argument("--metric", default="score", help="a key of eval.jsonl, such as pass@8, or of metrics.jsonl")
-    parser.add_argument("--output", default="comparison.png", help="the picture to write (default: comparison.png)")
+    parser.add_argument("--output", type=Path, default="comparison.png", help="the picture (default: comparison.png)")
     args = parser.parse_args(argv)
     with short_errors():
-        output = Path(args.output)
-        is_picture = (output.suffix.lower()[1:] or "png") in FigureCanvasBase.get_supported_filetypes()
+        output = args.output if args.output.suffix else Path(f"{args.output}.png")
+        is_picture = output.suffix.lower()[1:] in FigureCanvasBase.get_supported_filetypes()
         require(is_picture, f"{output} does not name a picture. Give an --output that ends in .png, .svg or .pdf.")
-        require(output.parent.is_dir(), f"There is no folder {output.parent}. Make it, or give another --output.")
+        check_output(output, mark=CREATOR)
 
         groups = group([read_run(folder) for folder in args.folders])
         print(table(groups, args.metric), *cautions(groups), sep="\n\n")
-        plot(groups, args.metric).savefig(output, dpi=120)
-    print(f"\nWrote {args.output}")
+        metadata = {"Creator": CREATOR} if output.suffix.lower() in (".png", ".svg") else None
+        plot(groups, args.metric).savefig(output, dpi=120, metadata=metadata)
+    print(f"\nWrote {output}")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlhf_tools.command import new_parser, short_errors
-from rlhf_tools.page import check_output, write_page
+from rlhf_tools.command import check_output, new_parser, short_errors
+from rlhf_tools.page import write_page
 from rlhf_tools.runs import Row
 from rlhf_tools.sampling import (
     Sampler,
@@ -127,9 +127,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     with short_errors():
         require(args.pairs > 1 and args.max_prompt_length > 0, "Give --pairs above 1, and --max_prompt_length above 0.")
-        check_output(args.output)
-        # Even a page of ours is kept: someone's choices so far can be reached only through it.
-        require(not args.output.exists(), f"{args.output} exists. Give another --output, or delete it.")
+        require(args.temperature != 0, "Greedy responses to a prompt are all alike. Give a --temperature above 0.")
+        check_output(args.output)  # Even a page of ours is kept: choices so far can be reached only through it.
         rows = []
         if args.dataset:
             rows = [(entry.prompt, entry.columns) for entry in read_prompts(DataSettings.of(args), args.dataset, {})]
@@ -153,9 +152,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         data: Row = {"pairs": pairs, "screens": deal(len(pairs), generator)}
         # The browser keeps the choices under this name, so those of another page cannot be mixed in.
         data["id"] = hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
-        data["file"] = f"{args.output.stem}.jsonl"
-        command = ["python", "minimal/dpo.py", "--model", source.weights, "--dataset", data["file"]]
-        write_page(args.output, "label", command=shlex.join(command), data=data)
+        data["stem"] = args.output.stem
+        data["command"] = shlex.join(["python", "minimal/dpo.py", "--model", source.weights])
+        write_page(args.output, "label", data=data)
     say(f"Wrote {args.output}, with {len(pairs)} pairs. Open it in a browser.")
 
 

@@ -1,19 +1,20 @@
 """See what a run did: python tools/view.py runs/a [runs/b ...] --output page.html
 
-The page is one file, which opens with no server and no network. It has each run's settings, its held-out figures and
-samples before and after training, the curves, and the rollouts with their tokens in colour.
+The page is one file, which opens with no server and no network. It has each run's settings, its held-out metrics and
+responses before and after training, the curves, and the rollouts with their tokens in colour.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlhf_tools.command import new_parser, short_errors
+from rlhf_tools.command import check_output, new_parser, short_errors
 from rlhf_tools.curves import charts_of
-from rlhf_tools.page import check_output, is_page, size_in_page, write_page
+from rlhf_tools.held_out import held_out_responses
+from rlhf_tools.page import size_in_page, write_page
 from rlhf_tools.rollouts import choose_rollouts
 from rlhf_tools.runs import Run, read_folder, reward_weights, run_folder_of, short_names
 from rlhf_tools.settings import changed_settings, escaped, script_of
-from rlhf_tools.summary import facts_of, gaps_of, held_out_figures, held_out_samples, how_chosen
+from rlhf_tools.summary import facts_of, gaps_of, held_out_figures, how_chosen, rollout_gaps, tested_on
 
 from rlhf_support.console import require, say
 
@@ -23,32 +24,34 @@ PAGE_SIZE = 18_000_000  # the most bytes of data in a page, so that it can still
 def write_view(runs: list[Run], output: Path, updates: Sequence[int] = ()) -> None:
     """Write the page. Its template gets what is shown as it is, and its scripts get `data`."""
     charts = charts_of(runs)
-    samples = [held_out_samples(run) for run in runs]
-    room = (PAGE_SIZE - size_in_page([charts, samples])) / max(sum(run.is_full for run in runs), 1)
+    room = (PAGE_SIZE - size_in_page(charts)) / len(runs)
 
     summaries, details = [], []
-    for run, name, held_out in zip(runs, short_names([run.folder for run in runs]), samples, strict=True):
-        rollouts = choose_rollouts(run, room, updates)
-        figures = held_out_figures(run)
+    for run, name in zip(runs, map(escaped, short_names([run.folder for run in runs])), strict=True):
+        held_out = held_out_responses(run, room / 2, updates)
+        rollouts = choose_rollouts(run, room - size_in_page(held_out), updates)
+        gaps = rollout_gaps(run, rollouts)
         summaries.append(
             {
-                "name": escaped(name),
+                "name": name,
                 "facts": {title: escaped(fact) for title, fact in facts_of(run).items()},
                 "settings": changed_settings(run),
                 "knows_defaults": script_of(run) is not None,
-                "figures": figures,
-                "gaps": gaps_of(run, rollouts),
+                "tested_on": tested_on(run),
+                "figures": held_out_figures(run),
+                "gaps": gaps_of(run) + gaps,
             }
         )
         details.append(
             {
-                "name": escaped(name),
-                "titles": figures["titles"],
+                "name": name,
                 "held_out": held_out,
                 "updates": rollouts.updates,
-                "how_chosen": how_chosen(rollouts),
+                "gaps": gaps,
+                "how_chosen": how_chosen(rollouts, updates),
                 "reward_weights": list(reward_weights(run).items()),
-                "group_size": run.settings.get("num_generations", 1),
+                "batch_size": run.settings.get("batch_size"),
+                "group_size": run.group_size,
                 "is_ppo": run.script == "ppo.py",
             }
         )
@@ -62,11 +65,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--updates", nargs="+", type=int, default=[], help="keep only these updates' rollouts")
     args = parser.parse_args(argv)
     with short_errors():
-        check_output(args.output)
-        is_ours = not args.output.exists() or is_page(args.output, "view")
-        require(is_ours, f"{args.output} exists, and is not a page of this command. Give another --output.")
+        check_output(args.output, mark='<meta name="generator" content="plain-rlhf view">')
         runs = [read_folder(folder) for folder in dict.fromkeys(map(run_folder_of, args.folders))]
-        last = max(run.updates_done for run in runs)
+        last = max(run.settings.get("num_updates", 0) for run in runs)
         require(all(1 <= update <= last for update in args.updates), f"--updates must be from 1 to {last}.")
         write_view(runs, args.output, args.updates)
     say(f"Wrote {args.output} ({args.output.stat().st_size / 1e6:.1f} MB). Open it in a browser.")

@@ -5,8 +5,9 @@
     summary     what the viewer says at the top of its page
     curves      the viewer's plots, and how to read each
     rollouts    choosing the rows of samples.jsonl that fit in a page
+    held_out    setting held-out responses side by side
     sampling    loading a model, and sampling from it as its run did
-    command     ending a command with one line
+    command     checking --output, and ending a command with one line
     page        filling a template of pages/, and writing it as one file
 
 pages/uplot holds uPlot 1.6.32, the chart library, as it was released and with its licence.

@@ -35,17 +35,17 @@ MAIN = {
     ),
     "response/length": (
         "Length",
-        "The policy's tokens in a response, through its stop. A steady drift suggests that the reward pays for "
-        "length, or for brevity, whatever is said.",
+        "The policy's tokens in a response, through its stop. A steady drift suggests that the reward favours "
+        "length, or brevity, whatever is said.",
     ),
     "response/stopped": (
-        "Share that stopped",
-        "The share of responses that ended by themselves. The others were cut off at the limit. It should come near "
-        "1; at 0, check the stop token.",
+        "Fraction that stopped",
+        "The fraction of responses that ended by themselves. The others were truncated at the limit. It should come "
+        "near 1; at 0, check the stop token.",
     ),
     "loss": (
         "Loss",
-        "The loss on each batch of training data. It should fall. Only the held-out figures can tell whether the "
+        "The loss on each batch of training data. It should fall. Only the held-out metrics can tell whether the "
         "model has learned more than those batches.",
     ),
 }

@@ -1,30 +1,15 @@
 """Filling a template of pages/, and writing it as one file that needs no server and no network."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from rlhf_tools.runs import is_number
 
-from rlhf_support.console import require
 from rlhf_support.safe_writing import write_then_rename
 
 PAGES = Path(__file__).parent / "pages"
-
-
-def check_output(path: Path) -> None:
-    """Refuse a place where a page cannot be written. Call this before any slow work."""
-    require(not path.is_dir(), f"{path} is a folder. Give --output a file's name, such as page.html.")
-    writable = path.parent.is_dir() and os.access(path.parent, os.W_OK)
-    require(writable, f"Cannot write in {path.parent}. Make that folder, or give another --output.")
-
-
-def is_page(path: Path, template: str) -> bool:
-    """Say whether a file was written from this template."""
-    with open(path, "rb") as file:
-        return f'<meta name="generator" content="plain-rlhf {template}">'.encode() in file.read(1000)
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

@@ -13,6 +13,18 @@ from rlhf_support.console import InputError, require
 from rlhf_support.runs import upgrade_settings
 
 Row = dict[str, Any]
+METHODS = {
+    "ppo.py": "PPO",
+    "grpo.py": "GRPO",
+    "rewards.py": "A reward model",
+    "minimal/sft.py": "Supervised fine-tuning",
+    "minimal/reward_model.py": "A reward model",
+    "minimal/ppo.py": "PPO",
+    "minimal/dpo.py": "DPO",
+    "minimal/grpo.py": "GRPO",
+    "minimal/tool_use.py": "GRPO with a tool",
+    "minimal/distill.py": "Distillation",
+}
 
 
 @dataclass
@@ -28,6 +40,14 @@ class Run:
     def is_full(self) -> bool:
         """Whether one of the two full trainers made it. Only they keep their rollouts."""
         return self.script in ("ppo.py", "grpo.py")
+
+    @property
+    def group_size(self) -> int:
+        return self.settings.get("num_generations", 1)
+
+    @property
+    def has_environment(self) -> bool:
+        return bool(self.settings.get("environment_name")) or self.script == "minimal/tool_use.py"
 
     @property
     def updates_done(self) -> int:
@@ -76,18 +96,19 @@ def read_folder(folder: Path) -> Run:
             row["update"] = row.pop("step", count)
 
     config = read_json(folder / "config.json")  # a full trainer's settings, or else a model's own
-    settings, script = {}, None
+    settings, script = read_json(folder / "settings.json"), None  # A short script writes this first.
     if "num_updates" in config:
         settings = upgrade_settings(config, folder)
         script = settings["script"]
-    elif "model_type" not in config:
-        inside = [path.parent for path in sorted(folder.glob("*/metrics.jsonl"))]
-        remedy = f"Did you mean {inside[0]}?" if inside else "Give the --output_dir of a script."
-        raise InputError(f"{folder} is not a run folder: it has no config.json of a run or of a model. {remedy}")
     elif (folder / "training.json").is_file():
         settings, script = read_json(folder / "training.json"), "rewards.py"
-    elif (folder / "settings.json").is_file():
-        settings = read_json(folder / "settings.json")
+    elif settings.get("script") in METHODS:
+        script = settings["script"]
+    elif "model_type" not in config:
+        inside = [path.parent for path in sorted(folder.glob("*/metrics.jsonl"))]
+        remedy = f"Did you mean {inside[0]}?" if inside else "Give the --output_dir of a script, or let it end."
+        raise InputError(f"{folder} is not a run folder: it has no settings of a run or of a model. {remedy}")
+    elif settings:
         script = f"minimal/{short_script(folder, settings, evaluations)}.py"
     return Run(folder, settings.get("seed"), settings, metrics, evaluations, script)
 
@@ -98,7 +119,7 @@ def run_folder_of(folder: Path) -> Path:
 
 
 def short_script(folder: Path, settings: Row, evaluations: list[Row]) -> str:
-    """Tell the short scripts apart, each by a setting or a figure that no later one in this list has."""
+    """Tell an earlier release's short scripts apart, each by a name that no later one in this list has."""
     names = settings.keys() | (evaluations[0] if evaluations else {})
     signs = {"teacher": "distill", "beta": "dpo", "vf_coef": "ppo", "calls": "tool_use", "num_generations": "grpo"}
     for sign, script in signs.items():

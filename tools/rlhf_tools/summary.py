@@ -1,28 +1,16 @@
-"""What the viewer says of a run: what was trained, its held-out figures and samples, and what its folder lacks."""
+"""What the viewer says of a run: what was trained, its held-out metrics, and what its folder lacks."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from rlhf_tools.rollouts import Rollouts
-from rlhf_tools.runs import Row, Run, is_number, reward_in, reward_weights
+from rlhf_tools.runs import METHODS, Row, Run, is_number, reward_in, reward_weights
 
-METHODS = {
-    "ppo.py": "PPO",
-    "grpo.py": "GRPO",
-    "rewards.py": "A reward model",
-    "minimal/sft.py": "Supervised fine-tuning",
-    "minimal/reward_model.py": "A reward model",
-    "minimal/ppo.py": "PPO",
-    "minimal/dpo.py": "DPO",
-    "minimal/grpo.py": "GRPO",
-    "minimal/tool_use.py": "GRPO with a tool",
-    "minimal/distill.py": "Distillation",
-}
 # The held-out figures that are shown first. A script that is not one of the full trainers has few, and shows them all.
 HEADLINES = {
     "reward": "reward",
     "kl": "KL from the reference",
     "response/length": "length in tokens",
-    "response/stopped": "share that stopped",
+    "response/stopped": "fraction that stopped",
 }
 
 
@@ -40,8 +28,9 @@ def facts_of(run: Run) -> dict[str, str]:
     weights = reward_weights(run)
     facts["Reward"] = " + ".join(name if weight == 1 else f"{weight:g} × {name}" for name, weight in weights.items())
     facts["Environment"] = settings.get("environment_name")
-    facts["Updates"] = f"{run.updates_done:,} of {settings.get('num_updates', run.updates_done):,}"
-    if "batch_size" in settings:
+    if run.is_full or run.metrics:  # A short script does not say how far it has come.
+        facts["Updates"] = f"{run.updates_done:,} of {settings.get('num_updates', run.updates_done):,}"
+    if "batch_size" in settings and run.metrics:
         facts["Updates"] = f"{facts['Updates']}, with {settings['batch_size']} rows in each"
     return {name: str(fact) for name, fact in facts.items() if fact}
 
@@ -54,7 +43,7 @@ def held_out_figures(run: Run) -> Row:
     if run.is_full:
         rows = [{"reward": reward_in(run, row)} | row for row in rows]
     names = dict.fromkeys(name for row in rows for name, value in row.items() if is_number(value) and name != "update")
-    figures: Row = {"titles": [title_of(run, row) for row in rows], "main": [], "rest": []}
+    figures: Row = {"titles": [title_of(run, row.get("update", 0)) for row in rows], "main": [], "rest": []}
     for name in names:
         values = [row.get(name) for row in rows]
         if name == "kl":  # Two passes through one model round differently, which is no distance between models.
@@ -68,33 +57,28 @@ def first_and_last(run: Run) -> list[Row]:
     return run.evaluations[:1] + run.evaluations[1:][-1:]
 
 
-def title_of(run: Run, evaluation: Row) -> str:
-    update = evaluation.get("update", 0)
+def title_of(run: Run, update: int) -> str:
     if update == 0:
         return "before"
     return "after" if update == run.settings.get("num_updates") else f"after update {update}"
 
 
-def held_out_samples(run: Run) -> list[Row]:
-    """Return each held-out prompt that the folder has, with its response in the first and in the last evaluation."""
-    evaluations = [row.get("samples", []) for row in first_and_last(run)]
-    pairs = []
-    for place, (prompt, response) in enumerate(evaluations[0] if evaluations else []):
-        responses: list[Any] = [response]
-        for later in evaluations[1:]:
-            is_same = place < len(later) and later[place][0] == prompt
-            responses.append(later[place][1] if is_same else None)
-        pairs.append({"prompt": prompt, "responses": responses})
-    return pairs
+def tested_on(run: Run) -> str:
+    count = run.settings.get("held_out_prompts")
+    if count is None:
+        return "On held-out data, of a size that was not recorded"
+    return f"On {count:,} held-out prompt{'' if count == 1 else 's'}"
 
 
-def gaps_of(run: Run, rollouts: Rollouts) -> list[str]:
+def gaps_of(run: Run) -> list[str]:
     """Say what a folder lacks, and so what its page cannot show."""
     if run.script is None:
         cause = "The short scripts of earlier releases kept nothing else."
         return [f"This folder holds only a model, and no settings, metrics or samples. {cause}"]
     gaps = []
     planned = run.settings.get("num_updates", 0)
+    if run.script.startswith("minimal/") and not run.metrics:
+        return ["The run is still going, or was stopped. A short script writes its metrics and samples when it ends."]
     if not (run.folder / "metrics.jsonl").is_file():
         gaps.append("The folder lacks metrics.jsonl, so there are no curves.")
     elif run.updates_done < planned:
@@ -103,43 +87,38 @@ def gaps_of(run: Run, rollouts: Rollouts) -> list[str]:
     if run.script == "rewards.py":
         gaps.append("rewards.py keeps no samples, and evaluates only after training.")
     elif not run.evaluations:
-        gaps.append("The folder has no evaluation, so there are no held-out figures or samples.")
+        gaps.append("The folder has no evaluation, so there are no held-out metrics or responses.")
     elif run.evaluations[-1].get("update", planned) < planned:
-        gaps.append("The run's last evaluation is missing, so no held-out figure describes the final model.")
-
-    if run.script.startswith("minimal/"):
-        gaps.append("A short script keeps few metrics, and no rollouts. ppo.py and grpo.py keep both.")
-    if run.is_full:
-        if run.metrics and "objective/kl" not in run.metrics[0]:
-            gaps.append("There is no KL curve, since GRPO trains without a reference when --kl_coef is 0.")
-        gaps += rollout_gaps(rollouts)
+        gaps.append("The run's last evaluation is missing, so no held-out metric describes the final model.")
+    if run.is_full and run.metrics and "objective/kl" not in run.metrics[0]:
+        gaps.append("There is no KL curve, since GRPO trains without a reference when --kl_coef is 0.")
     return gaps
 
 
-def rollout_gaps(rollouts: Rollouts) -> list[str]:
-    gaps = []
-    if not rollouts.num_rows:
-        gaps.append("There are no rollouts to show: samples.jsonl is missing, or has none of these updates.")
-    older = [update["update"] for update in rollouts.updates if "stopped" not in update["rows"][0]]
-    if older:
-        which = "Its rollouts" if len(older) == len(rollouts.updates) else f"Its rollouts up to update {older[-1]}"
-        lacking = "each reward's part, whether a response stopped, an episode's turns, and the tokens' figures"
-        gaps.append(f"{which} are from an earlier release, which did not store {lacking}.")
+def rollout_gaps(run: Run, rollouts: Rollouts) -> list[str]:
+    if not run.is_full:
+        return ["This folder has no rollouts. Only ppo.py and grpo.py keep them."]
+    gaps = [] if rollouts.num_rows else ["There are no rollouts to show: samples.jsonl is missing, or lacks them."]
+    lacking = {
+        "trained_to": "each response's advantage in GRPO, or what came after its stop",
+        "stopped": "each reward's part, whether a response stopped, which words are an environment's, or token values",
+    }
+    for key, what in lacking.items():
+        if older := [update["update"] for update in rollouts.updates if key not in update["groups"][0]["rows"][0]]:
+            gaps.append(f"The rollouts up to update {older[-1]} are from an earlier release. It did not store {what}.")
     if rollouts.num_damaged:
         gaps.append(f"Damaged lines of samples.jsonl were left out: {rollouts.num_damaged}.")
     return gaps
 
 
-def how_chosen(rollouts: Rollouts) -> str:
+def how_chosen(rollouts: Rollouts, only: Sequence[int]) -> str:
     """Say which of a run's rollouts the page holds."""
-    if rollouts.num_kept == rollouts.num_rows and rollouts.num_tokens_kept >= rollouts.num_with_tokens:
-        return f"This page holds all {rollouts.num_rows:,} responses of {rollouts.num_updates:,} updates."
+    scope = f"the updates that --updates chose ({', '.join(map(str, only))})" if only else "the run"
+    held = f"This page holds {rollouts.num_kept:,} of the {rollouts.num_rows:,} stored responses of {scope}."
+    if rollouts.num_kept == rollouts.num_rows and not rollouts.num_tokens_left_out:
+        return held
     return (
-        f"To stay small, this page holds {rollouts.num_kept:,} of {rollouts.num_rows:,} responses, from "
-        f"{len(rollouts.updates):,} of {rollouts.num_updates:,} updates, and the tokens' figures of "
-        f"{rollouts.num_tokens_kept:,} of the {rollouts.num_with_tokens:,} that have them. Each update had room in "
-        "proportion to its size, and the first and the last had more. It kept its best and its worst "
-        "response, then those with tokens' figures, then the rest of their groups, and then others in the order of "
-        "sampling. So extremes are commoner here than in the run. To see more of some updates, make the page again "
-        "with --updates and their numbers."
+        f"{held} To stay small, each update kept its best and its worst response, then those with token values, then "
+        "the rest of their groups, and then others in the order of sampling. So extremes are commoner here than in "
+        "the run. To see more responses or token values, make the page again with --updates and a few numbers."
     )

@@ -12,9 +12,10 @@ function element(tag, className, ...children) {
   return made;
 }
 
-// A browser would hide these, or obey them: line breaks, tabs, runs of spaces, and control characters such as the one
-// that reverses the text after it. Joiners inside a word or an emoji are left to do their work.
-const HIDDEN = /(\n+|\t| {2,}|(?<=\n) |(?!(?<=[\p{L}\p{M}\p{S}])[\u200c\u200d][\p{L}\p{S}]| )[\p{C}\p{Z}])/u;
+// A browser would hide these, or obey them: line breaks, tabs, spaces, and control characters such as the one that
+// reverses the text after it. No pattern may look behind, since Safari before 16.4 would refuse the whole script.
+const HIDDEN = /(\n+|\t| +|[\p{C}\p{Z}])/u;
+const JOINED = /[\p{L}\p{M}\p{S}][\u200c\u200d][\p{L}\p{S}]/u; // A joiner inside a word or an emoji has work to do.
 
 /** Mark some line breaks. Beyond the second, they share a line, so that they cannot push the text out of sight. */
 function lineBreaks(count) {
@@ -27,10 +28,11 @@ function lineBreaks(count) {
 
 /** Return nodes that show every character of a text. If it starts a line, so does a space before it. */
 function visible(text, startsLine) {
-  if (startsLine && /^ (?! )/.test(text)) return [element("span", "space", " "), ...visible(text.slice(1), false)];
   // Splitting on a pattern with a group puts the matches at the odd places.
-  return text.split(HIDDEN).map((part, place) => {
-    if (place % 2 === 0) return part;
+  return text.split(HIDDEN).map((part, place, parts) => {
+    if (place % 2 === 0 || JOINED.test(parts[place - 1] + part + parts[place + 1])) return part;
+    const isIndent = parts[place - 1] === "" && (place === 1 ? startsLine : parts[place - 2][0] === "\n");
+    if (part === " " && !isIndent) return part;
     if (part[0] === "\n") return lineBreaks(part.length);
     if (part === "\t") return element("span", "tab", part);
     if (part[0] === " ") return element("span", "space", part);
@@ -44,6 +46,7 @@ function showText(text) {
   block.dir = "auto";
   const lastSpace = text.endsWith(" ") ? [element("span", "space", " ")] : [];
   for (const node of [...visible(text.replace(/ $/, ""), true), ...lastSpace]) block.append(node);
+  block.normalize();
   return block;
 }
 

@@ -1,4 +1,4 @@
-// A response's tokens in colour, with their figures on hover or focus.
+// A response's tokens in colour, with their values on hover or focus.
 "use strict";
 
 const FIGURE_NAMES = { advantage: "advantage", kl: "KL", value: "critic's value" };
@@ -10,7 +10,7 @@ function paint(token, value, limit) {
   token.classList.toggle("negative", value < 0);
 }
 
-function showToken(row, t, colour, limit) {
+function showToken(row, t, limit) {
   const { tokens } = row;
   const text = tokens.text[t];
   const startsTurn = t === 0 || tokens.by_policy?.[t] !== tokens.by_policy?.[t - 1];
@@ -21,7 +21,7 @@ function showToken(row, t, colour, limit) {
   if (tokens.trained[t]) {
     const names = Object.keys(FIGURE_NAMES).filter((name) => name in tokens);
     notes.push(...names.map((name) => `${FIGURE_NAMES[name]} ${figure(tokens[name][t])}`));
-    if (colour in tokens) paint(token, tokens[colour][t], limit);
+    if (state.colour in tokens) paint(token, tokens[state.colour][t], limit);
   } else {
     token.classList.add("untrained");
     notes.push(tokens.by_policy?.[t] === 0 ? "the environment's, so not trained" : "not trained");
@@ -37,14 +37,14 @@ function showToken(row, t, colour, limit) {
 }
 
 /** Return a row's tokens as turns, each with who wrote it and its block of text. Only an episode has several. */
-function tokenTurns(row, colour, limit) {
+function tokenTurns(row, limit) {
   const turns = [];
   for (const t of row.tokens.text.keys()) {
     const by = row.tokens.by_policy?.[t] === 0 && t < row.length ? "environment" : "policy";
     if (turns.at(-1)?.by !== by) turns.push({ by, block: element("div", "text tokens") });
     const { block } = turns.at(-1);
     block.dir = "auto";
-    block.append(showToken(row, t, colour, limit));
+    block.append(showToken(row, t, limit));
     if (row.stopped && t + 1 === row.length) block.append(element("span", "stop"));
   }
   return turns;
@@ -67,12 +67,12 @@ addEventListener("focusin", (event) => showTip(event.target));
 addEventListener("focusout", () => showTip(null));
 addEventListener("scroll", () => showTip(document.activeElement));
 
-byId("rows").addEventListener("keydown", (event) => {
+addEventListener("keydown", (event) => {
   if (event.key === "Escape") showTip(null);
   if (!event.target.matches(".token") || event.altKey || event.metaKey) return;
   const tokens = [...event.target.closest(".response").querySelectorAll(".token")];
   const here = tokens.indexOf(event.target);
-  const forwards = event.target.matches(":dir(rtl)") ? -1 : 1;
+  const forwards = getComputedStyle(event.target).direction === "rtl" ? -1 : 1;
   const places = { ArrowRight: here + forwards, ArrowLeft: here - forwards, Home: 0, End: tokens.length - 1 };
   if (event.key in places) {
     event.preventDefault();

@@ -1,7 +1,7 @@
-// The viewer's curves, which uPlot draws, and its held-out samples.
+// The viewer's curves, which uPlot draws.
 "use strict";
 
-/** Write a figure with three digits, however small it is. */
+/** Write a number with three digits, however small it is. */
 function figure(value) {
   if (value === null || value === undefined) return "none";
   return String(Math.abs(value) >= 1000 ? Math.round(value) : Number(value.toPrecision(3)));
@@ -27,7 +27,8 @@ function drawChart(chart, box) {
     width: box.clientWidth,
     height: 190,
     series: [{ label: "update", value: (plot, value) => value ?? "–" }, ...series],
-    scales: { x: { time: false } },
+    // Left to itself, uPlot would draw a line of zeros under an axis that goes up to 100.
+    scales: { x: { time: false }, y: chart.lines.flat().some(Boolean) ? {} : { range: [-1, 1] } },
     axes: [
       { incrs: wholeNumbers, size: 30 },
       { size: 62, values: (plot, ticks) => ticks.map((tick) => String(Number(tick.toPrecision(6)))) },
@@ -37,8 +38,10 @@ function drawChart(chart, box) {
   };
   const plot = new uPlot(options, [chart.updates, ...runs.map((run) => chart.lines[run])], box);
   plot.over.addEventListener("click", (event) => {
-    const update = chart.updates[plot.posToIdx(event.offsetX)];
-    document.dispatchEvent(new CustomEvent("pick-update", { detail: update }));
+    const point = plot.posToIdx(event.offsetX);
+    const distance = (run) => Math.abs(plot.valToPos(chart.lines[run][point], "y") - event.offsetY);
+    const [run] = runs.filter((run) => chart.lines[run][point] !== null).sort((a, b) => distance(a) - distance(b));
+    if (run !== undefined) jump({ run: data.runs[run].name, update: chart.updates[point], section: "rollouts" });
   });
 
   const ends = runs.map((run) => {
@@ -63,16 +66,3 @@ data.charts.forEach((chart, number) => {
   addEventListener("resize", fit);
   byId("other-metrics")?.addEventListener("toggle", fit);
 });
-
-for (const run of data.runs.filter((run) => run.held_out.length)) {
-  const card = element("div", "card pairs", element("h3", "", run.name));
-  for (const { prompt, responses } of run.held_out) {
-    const columns = responses.map((response, place) => {
-      const text = response === null ? element("div", "note", "This had another prompt.") : showText(response);
-      return element("div", "", element("div", "who", run.titles[place]), text);
-    });
-    const title = typeof prompt === "string" ? element("div", "who", "prompt") : "";
-    card.append(element("div", "pair", element("div", "prompt", title, showPrompt(prompt)), ...columns));
-  }
-  byId("held-out").append(card);
-}
