@@ -39,14 +39,17 @@ def test_a_trainers_rows_and_figures_reach_the_page(script, tiny, tmp_path, view
         assert [shown["score"], *shown["rewards"]] == pytest.approx(
             [stored["score"], *stored["rewards"].values()], 1e-4
         )
+        assert all(shown.get(name) == stored.get(name) for name in ("advantage", "trained_to", "after_stop"))
         assert shown.get("tokens", {}).get("advantage") == stored.get("tokens", {}).get("advantage")
 
     main = [chart for chart in data["charts"] if chart["is_main"]]
     assert [chart["title"].split()[0] for chart in main] == ["Reward", "KL", "Entropy", "Length", "Fraction"]
     rewards = [2 * row["rewards/toy_reward/mean"] for row in read_jsonl(folder / "metrics.jsonl")]
     assert main[0]["lines"] == [pytest.approx(rewards, 1e-4)] and all(chart["reading"] for chart in main)
-    before, after = (row["samples"] for row in read_jsonl(folder / "eval.jsonl"))
-    assert [[row["prompt"], row["response"]] for row in run["held_out"]["cases"][1]] == [before[1], after[1]]
+    before, after = zip(*run["held_out"]["cases"], strict=True)
+    held_out = read_jsonl(folder / "held_out.jsonl")
+    assert [row["response"] for row in before + after] == [row["response"] for row in held_out]
+    assert f"On {len(before)} held-out prompts" in text and not any("trained_to" in row for row in before)
     assert "2 × toy_reward" in text and 'class="gap">The' not in text
 
     changed = {name: (value, default) for name, value, default in changed_settings(read_folder(folder))}
@@ -112,10 +115,10 @@ def test_a_large_run_is_cut_to_size_and_keeps_each_updates_extremes(tmp_path, vi
         return sample_row(update, {21: 9.0, 42: -9.0}.get(i, 1.0), "<é>" * 10, extra={"row": i}, **tokens)
 
     folder = write_run(tmp_path / "run", [row(n, i) for n in range(1, 51) for i in range(64)], num_generations=4)
-    monkeypatch.setattr(view, "PAGE_SIZE", 200_000)
+    monkeypatch.setattr(view, "PAGE_SIZE", 300_000)
     _, data = viewed(folder)
     (run,) = data["runs"]
-    assert (tmp_path / "page.html").stat().st_size < 200_000 + 100_000  # The rest is the page's own code.
+    assert (tmp_path / "page.html").stat().st_size < 300_000 + 100_000  # The rest is the page's own code.
     assert len(run["updates"]) == 50 and "of the 3,200 stored" in run["how_chosen"] and "its best" in run["how_chosen"]
     for update in run["updates"]:
         groups = {group["number"]: group for group in update["groups"]}
