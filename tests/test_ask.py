@@ -2,12 +2,14 @@
 
 import io
 import json
+import os
 import shutil
 from dataclasses import replace
 
 import ask
 import peft
 import pytest
+import torch
 import transformers
 from helpers import PROMPTS, ROOT, flags, small, toy_reward
 from pages import write_jsonl
@@ -19,9 +21,11 @@ from minimal import dpo
 
 @pytest.fixture
 def asked(monkeypatch, capsys):
-    def run(*words, lines="w7 w8\n"):
+    def run(*words, lines="w7 w8\n", encoding="utf-8"):
         capsys.readouterr()
-        monkeypatch.setattr("sys.stdin", io.StringIO(lines))
+        monkeypatch.setattr(
+            "sys.stdin", io.TextIOWrapper(io.BytesIO(lines.encode(encoding)), "cp1252")
+        )  # as on Windows
         ask.main([*map(str, words), "--device", "cpu"])
         return capsys.readouterr().out
 
@@ -31,7 +35,7 @@ def asked(monkeypatch, capsys):
 def responses(printed, title):
     lines = [line.strip() for line in printed.partition("\n> ")[2].splitlines()]
     start = f"{title}: "
-    return [line.removeprefix(start).removesuffix(" (cut off)") for line in lines if line.startswith(start)]
+    return [line.removeprefix(start).removesuffix(" (truncated)") for line in lines if line.startswith(start)]
 
 
 def as_the_run_samples(script, run, policy, prompt_ids, count=4):
@@ -118,12 +122,59 @@ def test_an_earlier_releases_run_answers_and_says_that_its_model_is_not_the_last
     )
 
 
+def retrain(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    next(model.parameters()).data += 0.1
+    model.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("has_checksums", [True, False], ids=["today's", "earlier"])
+def test_a_starting_folder_that_was_retrained_is_left_out(has_checksums, tiny, tmp_path, asked):
+    start, folder = shutil.copytree(tiny(), tmp_path / "start"), tmp_path / "run"
+    grpo.train(small(grpo, start, output_dir=str(folder), num_updates=1), [toy_reward], PROMPTS)
+    if not has_checksums:
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - {"checksums"}}))
+    os.utime(folder / "metrics.jsonl", (0, 0))  # A date counts for nothing against a checksum that matches.
+    assert responses(asked(folder), "before")
+    retrain(start)
+    if has_checksums:
+        os.utime(start / "model.safetensors", (0, 0))
+    printed = asked(folder)
+    assert "seems to have been retrained" in printed and responses(printed, "after") and "before:" not in printed
+
+
+def test_a_short_scripts_start_is_judged_by_its_date(tiny, tmp_path, asked):
+    start, folder = (shutil.copytree(tiny(), tmp_path / name) for name in ("start", "run"))
+    (folder / "settings.json").write_text(json.dumps({"script": "minimal/sft.py", "model": str(start)}))
+    write_jsonl(folder / "metrics.jsonl", [{"update": 1}])
+    printed = asked(folder)
+    assert "only the dates" in printed and responses(printed, "before")
+    os.utime(folder / "metrics.jsonl", (0, 0))
+    assert not responses(asked(folder), "before")
+
+
+def test_temperature_0_takes_the_likeliest_token(tiny, asked):
+    printed = asked(tiny(), "--temperature", 0, "--samples", 3, "--response_length", 5, "--stop_token", "none")
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(tiny()), [7, 8]
+    for _ in range(5):
+        ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+    expected = repr(" " + transformers.AutoTokenizer.from_pretrained(tiny()).decode(ids[2:]))
+    assert responses(printed, tiny()) == [expected] * 3 and "greedy" in printed
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_piped_file_is_decoded_as_a_dataset_is(encoding, tiny, asked):
+    printed = asked(tiny(), "--response_length", 1, lines="café “w7”\r\n\r\nw8", encoding=encoding)
+    assert [line for line in printed.split("\n") if line.startswith(">")] == ["> café “w7”", "> w8"]
+
+
 def test_bad_input_is_refused(tiny, asked, capsys):
     for words, message in [
         ([tiny("reward")], "is a reward model"),
         ([ROOT / "tests/released/ppo_chats"], "has no model/ yet"),
         ([ROOT / "docs"], "Cannot load"),
-        ([tiny(), "--temperature", 0], "--temperature must be above 0"),
+        ([tiny(), "--temperature", -1], "--temperature must be"),
         ([tiny(), "--chat_template", "true"], "has no chat template"),
     ]:
         with pytest.raises(SystemExit, match=message):

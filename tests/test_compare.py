@@ -6,6 +6,7 @@ import warnings
 
 import compare
 import pytest
+import transformers
 from helpers import PROMPTS, ROOT, small, toy_reward
 from markdown_it import MarkdownIt
 from pages import write_jsonl
@@ -139,6 +140,38 @@ def test_an_edited_environment_is_another_group_and_other_rewards_are_not_compar
     assert compared(*weighted)[1][3] == "not compared, since its rewards or their weights differ"
 
 
+@pytest.mark.parametrize(
+    "changed, reason, older_reason",
+    [
+        ("data", "its other data", "its other data_or_rewards"),
+        ("start", "its other starting_weights", "its other start_or_reward_model"),
+        ("reward", "not compared, since a reward model", "its other start_or_reward_model"),
+    ],
+)
+def test_what_changed_under_one_path_makes_another_group(changed, reason, older_reason, tiny, tmp_path, compared):
+    start, reward = shutil.copytree(tiny(), tmp_path / "start"), shutil.copytree(tiny("reward"), tmp_path / "reward")
+    data, folders = tmp_path / "prompts.txt", [tmp_path / f"run{seed}" for seed in range(3)]
+    data.write_text("\n".join(PROMPTS))
+    for seed, folder in enumerate(folders):
+        if seed == 2 and changed == "data":
+            data.write_text("\n".join(PROMPTS[:-1]))
+        elif seed == 2:
+            kind = transformers.GPT2LMHeadModel if changed == "start" else transformers.GPT2ForSequenceClassification
+            model = kind.from_pretrained(tmp_path / changed)
+            next(model.parameters()).data += 0.1
+            model.save_pretrained(tmp_path / changed)
+        given = dict(dataset=str(data), reward_funcs=[str(reward)], num_updates=1, seed=seed, output_dir=str(folder))
+        grpo.train(small(grpo, start, **given))
+    first, second = compared(*folders)
+    assert (first[1], second[1]) == ("2", "1") and reason in second[3] and "_or_" not in second[0]
+
+    for folder in folders[::2]:  # An earlier release has its checksums only in the checkpoint.
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - {"checksums"}}))
+    first, second = compared(*folders)
+    assert (first[1], second[1]) == ("2", "1") and older_reason in second[3]
+
+
 def test_any_text_in_a_setting_stays_text(folder, compared):
     values = ["<|end|>", "a\nb", "</call>", r"$\boxed{}$", "`_a_`", "None", "\u4e2d\\|"]
     rows = compared(*(folder(1, 1, stop_text=value) for value in values))
@@ -195,8 +228,8 @@ def test_what_else_could_explain_a_difference_is_said(folder):
     def cautions(*folders):
         return " ".join(compare.cautions(compare.group([compare.read_run(compare.Path(path)) for path in folders])))
 
-    recorded = folder(1, 1, function_checksums={"reward right": "a"})
-    assert cautions(folder(1, 1), folder(1, 1, kl_coef=0.1)) == ""
+    recorded = folder(1, 1, function_checksums={"reward right": "a"}, checksums={"data": 1})
+    assert cautions(recorded, folder(1, 1, kl_coef=0.1, checksums={"data": 1})) == ""
     assert "not tested alike, since they differ in eval_size" in cautions(folder(1, 1), folder(1, 1, eval_size=2))
     assert "sources differ" in cautions(recorded, folder(1, 1, function_checksums={"reward right": "b"}))
-    assert "an edit would not show" in cautions(recorded, folder(1, 2))
+    assert "a changed input may not show" in cautions(recorded, folder(1, 2))

@@ -5,16 +5,18 @@ Given one run, it shows the starting model beside the trained one. A run's model
 Every model gets the same random numbers for a prompt, so their responses differ only where the models do.
 """
 
+import argparse
 import itertools
 import json
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from rlhf_tools.command import new_parser, short_errors
-from rlhf_tools.runs import Row
+from rlhf_tools.runs import Row, Run, checksums_of
 from rlhf_tools.sampling import (
     Sampler,
     Source,
@@ -29,37 +31,51 @@ from rlhf_tools.sampling import (
 )
 
 from rlhf_support.console import InputError, require, say
+from rlhf_support.data import decode
 from rlhf_support.rollouts import Rollout, is_chat
+from rlhf_support.runs import weights_checksum
 
 NO_LIMIT = 10**6  # A question is never cut. One that is too long for the model is refused.
 
 
-def find_models(names: list[str]) -> dict[str, Source]:
+def load_models(args: argparse.Namespace) -> dict[str, Sampler]:
     """Return the models to ask, by the titles that their responses get."""
-    sources = [find_source(name) for name in names]
-    if len(sources) == 1 and (start := starting_source(sources[0])):
-        return {"before": start, "after": sources[0]}
-    return {source.name: source for source in sources}
+    sources = {source.name: source for source in map(find_source, args.models)}
+    first = sources[args.models[0]]
+    if len(args.models) == 1 and (start := starting_source(first)):
+        sources = {"before": start, "after": first}
+    samplers = {}
+    for title, source in sources.items():
+        sampler = load_sampler(source, args)
+        if title == "before" and source.run and has_changed(source, source.run, sampler):
+            say(f"Warning: the starting model is left out, since {source.name} seems to have been retrained.")
+            continue
+        samplers[title] = sampler
+        say(f"{title}: " + (f"{source.name}, " if title != source.name else "") + describe(sampler))
+        if title != "before" and not args.environment and source.run and source.run.has_environment:
+            say("Its run had an environment. Without --environment, a response is only the first turn.")
+    return samplers
 
 
-def read_lines() -> Iterator[str]:
-    """Yield the lines that are typed or piped in, apart from blank ones."""
-    typed = sys.stdin.isatty()
-    if typed:
-        with suppress(ImportError):
-            import readline  # noqa: F401  (Importing it lets the arrow keys edit a line.)
-        say("Type a prompt and press Enter. Ctrl-D ends.")
-    try:
+def has_changed(start: Source, run: Run, sampler: Sampler) -> bool:
+    """Say whether the model under a run's starting name is another by now, as when its folder has been retrained."""
+    checksums = checksums_of(run)
+    if weights_checksum(sampler.run.policy) in checksums.values():
+        return False
+    if "starting_weights" in checksums:
+        return True
+    say("The run has no checksum of its starting model alone, so only the dates of its files can show a change.")
+    ended = (run.folder / "metrics.jsonl").stat().st_mtime
+    return any(path.stat().st_mtime > ended for path in Path(start.weights).glob("*.safetensors"))
+
+
+def typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (Importing it lets the arrow keys edit a line.)
+    say("Type a prompt and press Enter. Ctrl-D ends, or on Windows Ctrl-Z and Enter.")
+    with suppress(EOFError):
         while True:
-            line = input("\n> " if typed else "").removeprefix("\N{BYTE ORDER MARK}").removesuffix("\r")
-            if line.strip():
-                if not typed:
-                    say(f"\n> {line}")
-                yield line
-    except EOFError:
-        return
-    except UnicodeError as error:
-        raise InputError("The prompts are not in this terminal's encoding. Save them as UTF-8.") from error
+            yield input("\n> ")
 
 
 def parse_line(line: str) -> tuple[Any, Row]:
@@ -90,7 +106,7 @@ def response_text(sampler: Sampler, rollout: Rollout, row: int) -> str:
         turn = [ids[t] for t in places]
         lines.append(("" if is_policy else "  environment: ") + repr(continuation(sampler, before, turn)))
         before = before + turn
-    return "\n".join(lines) + ("" if rollout.stopped[row] else " (cut off)")
+    return "\n".join(lines) + ("" if rollout.stopped[row] else " (truncated)")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -102,16 +118,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     with short_errors():
         require(args.samples > 0, "--samples must be above 0.")
-        samplers = {}
-        for title, source in find_models(args.models).items():
-            samplers[title] = load_sampler(source, args)
-            say(f"{title}: " + (f"{source.name}, " if title != source.name else "") + describe(samplers[title]))
-            if title != "before" and not args.environment and source.run and source.run.has_environment:
-                say("Its run had an environment. Without --environment, a response is only the first turn.")
+        is_piped = not sys.stdin.isatty() and hasattr(sys.stdin, "buffer")  # An editor's console has no bytes.
+        # Left to itself, Python would decode a file as the system does, which on Windows garbles UTF-8.
+        lines = decode(sys.stdin.buffer.read(), "The input").split("\n") if is_piped else typed_lines()
+        samplers = load_models(args)
 
         width = max(map(len, samplers)) + 2
         failed = 0
-        for number, line in enumerate(read_lines()):
+        for number, line in enumerate(filter(str.strip, lines)):
+            if not sys.stdin.isatty():
+                say(f"\n> {line}")
             for title, sampler in samplers.items():
                 try:
                     responses = answer(sampler, line, number, args.samples)

@@ -1,7 +1,7 @@
 """Compare run folders: python tools/compare.py runs/*
 
-Runs whose settings differ only in the seed form a group. Each group gets the mean of its runs' last evaluations, with
-a 95% interval over the seeds, and is compared with the first group. The picture has that figure and the training score.
+Runs form a group if their settings, data, starting weights and rewards are the same. Each group gets the mean of its
+runs' last evaluations, with a 95% interval over the seeds, and is compared with the first group.
 A score is given in the rewards' own units, before any normalisation or penalty, so that it means the same in every run.
 """
 
@@ -20,7 +20,7 @@ if __package__ == "tools":  # `from tools import compare` works in a clone that 
 
 import numpy as np
 from rlhf_tools.command import check_output, new_parser, short_errors
-from rlhf_tools.runs import Row, Run, is_number, read_folder, reward_in, reward_weights
+from rlhf_tools.runs import Row, Run, checksums_of, is_number, read_folder, reward_in, reward_weights
 from rlhf_tools.runs import read_log as read_log
 from rlhf_tools.settings import escaped, in_words, settings_of
 
@@ -35,6 +35,7 @@ except ModuleNotFoundError as error:
 
 Groups = dict[str, list[Run]]
 CREATOR = "plain-rlhf compare"  # A picture that has this in its metadata may be replaced.
+CONTENTS = ("checksum of ", "source of ")  # how the names of the checksums among the settings begin
 SCORES = ("score", "objective/score")  # on held-out prompts, and in training
 # These settings decide which prompts are held out, and how they are answered.
 EVALUATION = """dataset dataset_config dataset_split eval_dataset eval_split eval_size eval_greedy
@@ -59,12 +60,16 @@ def read_run(folder: Path) -> Run:
         settings["script"] = f"{zlib.crc32(b''.join(path.read_bytes() for path in copies)):08x}"
     for title, checksum in run.settings.get("function_checksums", {}).items():
         settings[f"source of {title}"] = checksum
+    # A path can stay the same while the data or the model at that path changes.
+    settings |= {f"checksum of {name}": f"{checksum:08x}" for name, checksum in checksums_of(run).items()}
     return replace(run, settings=settings)
 
 
 def differing_settings(runs: list[Run]) -> list[str]:
     """Name the settings that differ. One that only PPO has, or a checksum, counts only among the runs that have it."""
     names = dict.fromkeys(name for run in runs for name in run.settings)
+    if all("checksum of data" in run.settings for run in runs):  # Then the coarser checksums would add nothing.
+        names = {name: None for name in names if not name.endswith(("_or_rewards", "_or_reward_model"))}
     values = {name: [run.settings[name] for run in runs if name in run.settings] for name in names}
     return [name for name, (first, *others) in values.items() if any(other != first for other in others)]
 
@@ -79,11 +84,11 @@ def group(runs: list[Run]) -> Groups:
         labels.append((own, ", ".join(f"{name}={in_words(value)}" for name, value in own.items())))
         # The first label for these values serves, since 0 and 0.0 are one value and two texts.
         label = next(text for values, text in labels if values == own)
-        label = label or ("no record of the source" if differing else "all runs")
+        label = label or ("no checksums" if differing else "all runs")
         for other in groups.setdefault(label, []):
             if other.seed == run.seed:
                 cause = f"{other.folder} and {run.folder} have the same settings and seed, so they are one sample."
-                raise InputError(f"{cause} Leave one out. Data that was passed from Python is not among the settings.")
+                raise InputError(f"{cause} Leave one out.")
         groups[label].append(run)
     return groups
 
@@ -190,11 +195,20 @@ def table(groups: Groups, metric: str) -> str:
         figure = f"{written(values[0])} (no interval from one seed)"
         if len(values) > 1:
             figure = written(float(np.mean(values)), margin(values))
-        comparison = "" if runs is first else verdict(values, baseline)
-        if metric in SCORES and counted_rewards(runs[0]) != counted_rewards(first[0]):
-            comparison = "not compared, since its rewards or their weights differ"
+        comparison = "" if runs is first else qualified(verdict(values, baseline), runs[0], first[0], metric)
         lines.append(f"| {cell(label)} | {len(values)} | {figure} | {comparison} |")
     return "\n".join(lines)
+
+
+def qualified(comparison: str, run: Run, first: Run, metric: str) -> str:
+    """Keep a flag from being credited with the effect of other data, other starting weights or other rewards."""
+    differing = differing_settings([first, run])
+    contents = [name.removeprefix("checksum of ") for name in differing if name.startswith(CONTENTS)]
+    if metric in SCORES and counted_rewards(run) != counted_rewards(first):
+        return "not compared, since its rewards or their weights differ"
+    if metric in SCORES and "reward_models" in contents and not {"reward_names", "reference_model"} & set(differing):
+        return "not compared, since a reward model or --reference_model has other weights under the same name"
+    return comparison + (f"; but the cause may be its other {cell(', '.join(contents))}" if contents else "")
 
 
 def counted_rewards(run: Run) -> dict[str, float]:
@@ -210,10 +224,8 @@ def cautions(groups: Groups) -> list[str]:
         notes.append(f"The groups are not tested alike, since they differ in {', '.join(changed)}.")
     if any(name.startswith("source of reward") or name in ("reward_funcs", "reward_label") for name in differing):
         notes.append("The rewards' sources differ, so their scores may not mean the same.")
-    # A reward model has no source, and earlier releases recorded none.
-    recorded = [run for run in runs if any(name.startswith("source of") for name in run.settings)]
-    if any(run not in recorded and reward_weights(run) in map(reward_weights, recorded) for run in runs):
-        notes.append("Some runs have no record of their rewards' or environment's source, so an edit would not show.")
+    if older := [run for run in runs if "checksum of data" not in run.settings]:
+        notes.append(f"{cell(str(older[0].folder))} lacks some checksums, so a changed input may not show.")
     if len(groups) > 2:
         notes.append("Each row is compared on its own. Of 20 that do not differ, expect one to be beyond the noise.")
     return notes

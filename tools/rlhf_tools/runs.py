@@ -5,12 +5,16 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
+import safetensors
+
 from rlhf_support.console import InputError, require
 from rlhf_support.runs import upgrade_settings
+from rlhf_support.runs.checkpoints import CHECKPOINT
 
 Row = dict[str, Any]
 METHODS = {
@@ -126,6 +130,15 @@ def short_script(folder: Path, settings: Row, evaluations: list[Row]) -> str:
         if sign in names:
             return script
     return "reward_model" if is_reward_model(folder) else "sft"
+
+
+def checksums_of(run: Run) -> dict[str, int]:
+    """Return the checksums of what a run was given. An earlier release has coarser ones, and only in its checkpoint."""
+    state = {}
+    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(run.folder / CHECKPOINT, "np") as file:
+        state = parse(file.metadata()["state"])
+    coarse = {"fingerprint": "data_or_rewards", "held_out": "held_out", "starting_weights": "start_or_reward_model"}
+    return {name: state[key] for key, name in coarse.items() if key in state} | run.settings.get("checksums", {})
 
 
 def is_reward_model(folder: Path) -> bool:
