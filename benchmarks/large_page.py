@@ -7,6 +7,7 @@ runs tools/view.py on it in a process of its own. At the default length the fold
 import argparse
 import json
 import random
+import re
 import resource
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 WORDS = "so we add the first number to that one and carry what is left over which gives an answer".split()
 GROUP_SIZE = 8
+HELD_OUT_PROMPTS = 128
 
 
 def made_up_row(length: int, with_tokens: bool) -> dict[str, Any]:
@@ -27,6 +29,7 @@ def made_up_row(length: int, with_tokens: bool) -> dict[str, Any]:
     row["prompt_ids"] = random.choices(range(50_000), k=48)
     row |= {"response_ids": random.choices(range(50_000), k=length), "response_mask": [1] * length}
     row |= {"columns": {}, "length": length, "stopped": True, "rewards": {"right": score}}
+    row |= {"trained_to": length, "advantage": random.gauss()}
     if with_tokens:
         figures = {name: [round(random.gauss(), 4) for _ in texts] for name in ("advantage", "kl")}
         row["tokens"] = {"text": texts, "trained": [1] * length} | figures
@@ -37,7 +40,14 @@ def write_run(folder: Path, updates: int, batch_size: int, length: int) -> None:
     """Every update has the same rows, which saves time here and none in the viewer."""
     config = {"num_updates": updates, "batch_size": batch_size, "num_generations": GROUP_SIZE, "seed": 1}
     (folder / "config.json").write_text(json.dumps(config | {"reward_names": ["right"]}))
-    rows = [json.dumps(made_up_row(length, with_tokens=row % (batch_size // 4) == 0)) for row in range(batch_size)]
+    rows = []
+    for row in range(batch_size):
+        made_up = made_up_row(length, with_tokens=row % (batch_size // 4) == 0)
+        rows.append(json.dumps({"row": row} | made_up | {"group": row // GROUP_SIZE}))
+    with open(folder / "held_out.jsonl", "w") as held_out, open(folder / "eval.jsonl", "w") as evaluations:
+        for update in [*range(0, updates, 40), updates]:
+            held_out.writelines(f'{{"update": {update}, {row[1:]}\n' for row in rows[:HELD_OUT_PROMPTS])
+            evaluations.write(json.dumps({"update": update, "score": random.random()}) + "\n")
     names = ["rewards/right/mean", "objective/kl", "objective/entropy", "response/length", "response/stopped"]
     names += [f"other/{number}" for number in range(20)]
     with open(folder / "samples.jsonl", "w") as samples, open(folder / "metrics.jsonl", "w") as metrics:
@@ -65,6 +75,7 @@ def main() -> None:
         memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         print(f"samples.jsonl has {(folder / 'samples.jsonl').stat().st_size / 1e9:.2f} GB.", end=" ")
         print(f"The page took {seconds:.0f} s and {memory / 1e6:.0f} MB, and has {page.stat().st_size / 1e6:.1f} MB.")
+        print(*re.findall(r"This page holds [^.]*\.", page.read_text("utf-8")))
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def test_a_trainers_rows_and_figures_reach_the_page(script, tiny, tmp_path, view
     before, after = zip(*run["held_out"]["cases"], strict=True)
     held_out = read_jsonl(folder / "held_out.jsonl")
     assert [row["response"] for row in before + after] == [row["response"] for row in held_out]
-    assert f"On {len(before)} held-out prompts" in text and not any("trained_to" in row for row in before)
+    assert f"held-out prompts ({len(before)})" in text and not any("trained_to" in row for row in before)
     assert "2 × toy_reward" in text and 'class="gap">The' not in text
 
     changed = {name: (value, default) for name, value, default in changed_settings(read_folder(folder))}
@@ -161,7 +161,7 @@ def test_an_older_run_that_was_resumed_has_its_few_samples_beside_the_new_rows(t
 
 
 def test_the_summary_counts_the_held_out_prompts_or_says_that_it_cannot(tmp_path, viewed):
-    assert "On 1 held-out prompt<" in viewed(write_run(tmp_path / "run", [sample_row(1, 1.0)], held_out_prompts=1))[0]
+    assert "held-out prompts (1)" in viewed(write_run(tmp_path / "run", [sample_row(1, 1.0)], held_out_prompts=1))[0]
     assert "not recorded" in viewed(RELEASED / "ppo_chats")[0]
 
 

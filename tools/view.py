@@ -12,9 +12,9 @@ from rlhf_tools.curves import charts_of
 from rlhf_tools.held_out import held_out_responses
 from rlhf_tools.page import size_in_page, write_page
 from rlhf_tools.rollouts import choose_rollouts
-from rlhf_tools.runs import Run, read_folder, reward_weights, run_folder_of, short_names
+from rlhf_tools.runs import Row, Run, read_folder, reward_weights, run_folder_of, short_names
 from rlhf_tools.settings import changed_settings, escaped, script_of
-from rlhf_tools.summary import facts_of, gaps_of, held_out_figures, how_chosen, rollout_gaps, tested_on
+from rlhf_tools.summary import facts_of, gaps_of, held_out_figures, how_chosen, rollout_gaps
 
 from rlhf_support.console import require, say
 
@@ -22,40 +22,34 @@ PAGE_SIZE = 18_000_000  # the most bytes of data in a page, so that it can still
 
 
 def write_view(runs: list[Run], output: Path, updates: Sequence[int] = ()) -> None:
-    """Write the page. Its template gets what is shown as it is, and its scripts get `data`."""
     charts = charts_of(runs)
     room = (PAGE_SIZE - size_in_page(charts)) / len(runs)
+    names = short_names([run.folder for run in runs])
+    shown = [shown_run(run, name, room, updates) for run, name in zip(runs, names, strict=True)]
+    write_page(output, "view", runs=shown, charts=charts, data={"runs": shown, "charts": charts})
 
-    summaries, details = [], []
-    for run, name in zip(runs, map(escaped, short_names([run.folder for run in runs])), strict=True):
-        held_out = held_out_responses(run, room / 2, updates)
-        rollouts = choose_rollouts(run, room - size_in_page(held_out), updates)
-        gaps = rollout_gaps(run, rollouts)
-        summaries.append(
-            {
-                "name": name,
-                "facts": {title: escaped(fact) for title, fact in facts_of(run).items()},
-                "settings": changed_settings(run),
-                "knows_defaults": script_of(run) is not None,
-                "tested_on": tested_on(run),
-                "figures": held_out_figures(run),
-                "gaps": gaps_of(run) + gaps,
-            }
-        )
-        details.append(
-            {
-                "name": name,
-                "held_out": held_out,
-                "updates": rollouts.updates,
-                "gaps": gaps,
-                "how_chosen": how_chosen(rollouts, updates),
-                "reward_weights": list(reward_weights(run).items()),
-                "batch_size": run.settings.get("batch_size"),
-                "group_size": run.group_size,
-                "is_ppo": run.script == "ppo.py",
-            }
-        )
-    write_page(output, "view", runs=summaries, charts=charts, data={"runs": details, "charts": charts})
+
+def shown_run(run: Run, name: str, room: float, updates: Sequence[int]) -> Row:
+    """Return all that the page has of a run, in about `room` bytes at most."""
+    held_out = held_out_responses(run, room / 2, updates)
+    rollouts = choose_rollouts(run, room - size_in_page(held_out), updates)
+    return {
+        "name": escaped(name),
+        "facts": {title: escaped(fact) for title, fact in facts_of(run).items()},
+        "settings": changed_settings(run),
+        "knows_defaults": script_of(run) is not None,
+        "held_out_prompts": run.settings.get("held_out_prompts"),
+        "figures": held_out_figures(run),
+        "gaps": gaps_of(run),
+        "held_out": held_out,
+        "updates": rollouts.updates,
+        "rollout_gaps": rollout_gaps(run, rollouts),
+        "how_chosen": how_chosen(rollouts, updates),
+        "reward_weights": list(reward_weights(run).items()),
+        "batch_size": run.settings.get("batch_size"),
+        "group_size": run.group_size,
+        "is_ppo": run.script == "ppo.py",
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> None:

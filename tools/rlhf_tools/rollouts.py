@@ -33,7 +33,6 @@ class Rollouts:
     """What the page gets of a run's rollouts, and the counts with which it says what was left out."""
 
     updates: list[Row] = field(default_factory=list)  # each has `update`, `count` and the kept rows in `groups`
-    num_updates: int = 0
     num_rows: int = 0
     num_kept: int = 0
     num_tokens_left_out: int = 0
@@ -58,7 +57,7 @@ def choose_rollouts(run: Run, size: float, only: Sequence[int] = ()) -> Rollouts
     for lines, following in itertools.pairwise(itertools.chain(updates, [[]])):
         # An update gets the share of the page that it has of the file, and the first and the last get more.
         share = 1 / len(set(only)) if only else sum(len(line.text) for line in lines) / file_size
-        share = share * (1 - 2 * ENDS_SHARE) + ENDS_SHARE * [found.num_updates == 0, not following].count(True)
+        share = share * (1 - 2 * ENDS_SHARE) + ENDS_SHARE * [found.num_rows == 0, not following].count(True)
         found.room_for_texts += size * share * (1 - TOKENS_SHARE)
         found.room_for_tokens += size * share * TOKENS_SHARE
         keep_update(run, lines, found)
@@ -142,7 +141,6 @@ def keep_update(run: Run, lines: list[Line], found: Rollouts) -> None:
     count = sum(not line.is_damaged for line in lines)
     if shown:
         found.updates.append({"update": lines[0].update, "count": count, "groups": shown})
-    found.num_updates += 1
     found.num_rows += count
     found.num_damaged += len(lines) - count
     found.num_kept += len(kept)

@@ -63,13 +63,6 @@ def title_of(run: Run, update: int) -> str:
     return "after" if update == run.settings.get("num_updates") else f"after update {update}"
 
 
-def tested_on(run: Run) -> str:
-    count = run.settings.get("held_out_prompts")
-    if count is None:
-        return "On held-out data, of a size that was not recorded"
-    return f"On {count:,} held-out prompt{'' if count == 1 else 's'}"
-
-
 def gaps_of(run: Run) -> list[str]:
     """Say what a folder lacks, and so what its page cannot show."""
     if run.script is None:

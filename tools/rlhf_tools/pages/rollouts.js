@@ -83,7 +83,7 @@ function showRollouts(run) {
     return `Update ${update} is incomplete: the run folder has ${count} of its ${run.batch_size} responses.`;
   });
   const absent = run.updates.length && !updates.length ? [`This page has no update ${state.update} of this run.`] : [];
-  showGaps(byId("rollout-gaps"), [...run.gaps, ...partial, ...absent]);
+  showGaps(byId("rollout-gaps"), [...run.rollout_gaps, ...partial, ...absent]);
   const stored = updates.reduce((sum, update) => sum + update.count, 0);
   const leftOut = stored > rows.length ? ` Another ${stored - rows.length} are not in this page.` : "";
   byId("count").textContent = `${groups.flatMap((group) => group.rows).length} of ${rows.length} responses.${leftOut}`;
