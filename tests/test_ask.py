@@ -146,12 +146,22 @@ def test_a_starting_folder_that_was_retrained_is_left_out(has_checksums, tiny, t
 
 def test_a_short_scripts_start_is_judged_by_its_date(tiny, tmp_path, asked):
     start, folder = (shutil.copytree(tiny(), tmp_path / name) for name in ("start", "run"))
-    (folder / "settings.json").write_text(json.dumps({"script": "minimal/sft.py", "model": str(start)}))
+    settings = {"script": "minimal/sft.py", "model": str(start), "response_length": 4}
+    (folder / "settings.json").write_text(json.dumps(settings))
     write_jsonl(folder / "metrics.jsonl", [{"update": 1}])
     printed = asked(folder)
     assert "only the dates" in printed and responses(printed, "before")
     os.utime(folder / "metrics.jsonl", (0, 0))
     assert not responses(asked(folder), "before")
+
+
+def test_a_short_script_sends_a_files_prompts_as_chats_and_has_no_model_until_it_ends(tiny, tmp_path, asked):
+    (tmp_path / "settings.json").write_text(json.dumps({"script": "minimal/sft.py", "dataset": "rows.jsonl"}))
+    with pytest.raises(SystemExit, match="has no model yet"):
+        asked(tmp_path)
+    shutil.copytree(tiny("llama"), tmp_path, dirs_exist_ok=True)
+    write_jsonl(tmp_path / "metrics.jsonl", [{"update": 1}])
+    assert "in the chat template" in asked(tmp_path, "--response_length", 4)
 
 
 def test_temperature_0_takes_the_likeliest_token(tiny, asked):

@@ -143,9 +143,9 @@ def test_an_edited_environment_is_another_group_and_other_rewards_are_not_compar
 @pytest.mark.parametrize(
     "changed, reason, older_reason",
     [
-        ("data", "its other data", "its other data_or_rewards"),
-        ("start", "its other starting_weights", "its other start_or_reward_model"),
-        ("reward", "not compared, since a reward model", "its other start_or_reward_model"),
+        ("data", "may be the cause: held_out, data", "data_or_rewards"),
+        ("start", "may be the cause: starting_weights", "start_or_reward_model"),
+        ("reward", "not compared, since a reward model", "start_or_reward_model"),
     ],
 )
 def test_what_changed_under_one_path_makes_another_group(changed, reason, older_reason, tiny, tmp_path, compared):

@@ -208,7 +208,7 @@ def qualified(comparison: str, run: Run, first: Run, metric: str) -> str:
         return "not compared, since its rewards or their weights differ"
     if metric in SCORES and "reward_models" in contents and not {"reward_names", "reference_model"} & set(differing):
         return "not compared, since a reward model or --reference_model has other weights under the same name"
-    return comparison + (f"; but the cause may be its other {cell(', '.join(contents))}" if contents else "")
+    return comparison + (f"; but other inputs may be the cause: {cell(', '.join(contents))}" if contents else "")
 
 
 def counted_rewards(run: Run) -> dict[str, float]:

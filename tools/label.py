@@ -8,7 +8,6 @@ rows of `prompt`, `chosen` and `rejected`, which minimal/reward_model.py, minima
 import hashlib
 import json
 import random
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ from rlhf_tools.sampling import (
 from tqdm import tqdm
 
 import ppo
-from rlhf_support.console import require, say
+from rlhf_support.console import command_line, require, say
 from rlhf_support.data.prompt_ids import read_prompts
 from rlhf_support.data.templates import special_tokens
 from rlhf_support.protocols import DataSettings
@@ -153,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # The browser keeps the choices under this name, so those of another page cannot be mixed in.
         data["id"] = hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
         data["stem"] = args.output.stem
-        data["command"] = shlex.join(["python", "minimal/dpo.py", "--model", source.weights])
+        data["command"] = command_line("python", "minimal/dpo.py", "--model", source.weights)
         write_page(args.output, "label", data=data)
     say(f"Wrote {args.output}, with {len(pairs)} pairs. Open it in a browser.")
 

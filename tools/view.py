@@ -38,7 +38,7 @@ def shown_run(run: Run, name: str, room: float, updates: Sequence[int]) -> Row:
         "facts": {title: escaped(fact) for title, fact in facts_of(run).items()},
         "settings": changed_settings(run),
         "knows_defaults": script_of(run) is not None,
-        "held_out_prompts": run.settings.get("held_out_prompts"),
+        "held_out_prompts": run.settings.get("held_out_prompts", "count not recorded"),
         "figures": held_out_figures(run),
         "gaps": gaps_of(run),
         "held_out": held_out,

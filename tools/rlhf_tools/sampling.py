@@ -58,7 +58,7 @@ class Sampler:
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     """These have the trainers' names. Each that is left out has the run's own value."""
     as_run = "(default: as in the run)"
-    parser.add_argument("--temperature", type=float, help=f"below 1, likely tokens get likelier {as_run}")
+    parser.add_argument("--temperature", type=float, help=f"below 1, likely tokens get likelier; 0 is greedy {as_run}")
     parser.add_argument("--response_length", type=int, help=f"the most tokens in a response {as_run}")
     parser.add_argument("--stop_token", help=f"`eos`, `none`, or text that is exactly one token {as_run}")
     parser.add_argument("--chat_template", choices=["true", "false"], help=f"send text as a user's message {as_run}")
@@ -73,6 +73,8 @@ def find_source(name: str) -> Source:
     """Look at a hub name, a model's folder or a run folder. No weights are loaded, so a wrong name fails at once."""
     folder = run_folder_of(Path(name))
     if not (folder / "metrics.jsonl").is_file():
+        has_model = (folder / "config.json").exists() or is_adapter(name)
+        require(has_model or not (folder / "settings.json").exists(), f"{name} has no model yet. Let its run end.")
         check_language_model(name)
         return Source(name, name)
 
@@ -137,9 +139,10 @@ def recorded_settings(source: Source, tokenizer: Any) -> Row:
 
     # A short script has fewer flags. The rest is written into its code.
     implied: Row = {"stop_token": "eos"}
-    if run.script in ("minimal/grpo.py", "minimal/distill.py"):
+    always_chats = "script" in run.settings and run.settings.get("dataset")  # Earlier releases named no script.
+    if always_chats or run.script in ("minimal/grpo.py", "minimal/distill.py"):
         implied["chat_template"] = has_template
-    if run.script == "minimal/dpo.py":
+    elif run.script == "minimal/dpo.py":
         implied["chat_template"] = ends_in_template(run, tokenizer)
     if run.script == "minimal/tool_use.py":
         implied |= {"stop_token": "\n", "stop_text": "]"}
@@ -149,7 +152,7 @@ def recorded_settings(source: Source, tokenizer: Any) -> Row:
 
 
 def ends_in_template(run: Run, tokenizer: Any) -> bool:
-    """Say whether minimal/dpo.py trained on chats. It records a prompt as the model read it, less special tokens."""
+    """Say whether an older DPO run had chats. It recorded a prompt as the model read it, less special tokens."""
     markers = template_markers(tokenizer)
     samples = run.evaluations[0].get("samples") if run.evaluations else None
     if not (markers and samples and run.settings.get("dataset")):
@@ -160,7 +163,8 @@ def ends_in_template(run: Run, tokenizer: Any) -> bool:
 
 def sampling_config(script: Any, source: Source, args: argparse.Namespace, tokenizer: Any) -> Any:
     settings = recorded_settings(source, tokenizer)
-    given = {name: vars(args)[name] for name in ("temperature", "response_length", "stop_token")}
+    # The sampler cannot divide by a temperature of 0. It has a switch for greedy decoding, which `load_sampler` sets.
+    given = dict(temperature=args.temperature or None, response_length=args.response_length, stop_token=args.stop_token)
     settings |= {name: value for name, value in given.items() if value is not None}
     if args.stop_token is not None:
         settings |= {"stop_token_id": None, "stop_after": 0, "stop_text": ""}
@@ -203,7 +207,7 @@ def load_sampler(source: Source, args: argparse.Namespace) -> Sampler:
     else:
         policy = load_policy(cfg, device)
 
-    run = script.Run(cfg, tokenizer, policy, {}, [], [], environment=environment)
+    run = script.Run(cfg, tokenizer, policy, {}, [], [], environment=environment, greedy=args.temperature == 0)
     # `eos` includes the token that ends a turn if the prompts are chats, which is told from an example.
     run.train_set = [Example("", [], [], {}, templated=cfg.chat_template or opening is not None)]
     run.stop_ids = find_stop_ids(run)
@@ -252,7 +256,10 @@ def describe(sampler: Sampler) -> str:
     cfg = sampler.run.cfg
     stops = [sampler.run.tokenizer.decode([token]) for token in dict.fromkeys(sampler.run.stop_ids.tolist())]
     stops += [cfg.stop_text] if cfg.stop_text else []
-    parts = [f"temperature {cfg.temperature}", f"up to {cfg.response_length} tokens"]
+    parts = [
+        "greedy" if sampler.run.greedy else f"temperature {cfg.temperature}",
+        f"up to {cfg.response_length} tokens",
+    ]
     parts.append(f"stops at {' or '.join(map(in_words, stops))}" if stops else "no stop")
     if cfg.chat_template or sampler.opening is not None:
         parts.append("in the chat template" + (", after the run's system message" if sampler.opening else ""))

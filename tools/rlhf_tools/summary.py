@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from rlhf_tools.rollouts import Rollouts
 from rlhf_tools.runs import METHODS, Row, Run, is_number, reward_in, reward_weights
 
+from rlhf_support.runs.older_runs import VERDICTS
+
 # The held-out figures that are shown first. A script that is not one of the full trainers has few, and shows them all.
 HEADLINES = {
     "reward": "reward",
@@ -23,7 +25,8 @@ def facts_of(run: Run) -> dict[str, str]:
     facts = {"Method": f"{METHODS[run.script]} ({run.script}{preset})", "Starting model": settings.get("model")}
     # A run that was given its data from Python records no more than one that used the built-in data.
     unnamed = "built in" if run.script.startswith("minimal/") else "built in, or passed from Python"
-    facts["Data"] = settings.get("replay") or settings.get("dataset") or unnamed
+    named = settings.get("replay") or settings.get("dataset")
+    facts["Data"] = named if named and named != VERDICTS else unnamed
     facts["Labels"] = settings.get("labels")
     weights = reward_weights(run)
     facts["Reward"] = " + ".join(name if weight == 1 else f"{weight:g} × {name}" for name, weight in weights.items())
