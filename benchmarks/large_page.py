@@ -12,7 +12,6 @@ import resource
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -68,13 +67,13 @@ def main() -> None:
         folder = Path(name)
         write_run(folder, args.updates, args.batch_size, args.response_length)
         page = args.output or folder / "page.html"
-        started = time.perf_counter()
         subprocess.run([sys.executable, ROOT / "tools/view.py", folder, "--output", page], check=True)
-        seconds = time.perf_counter() - started
 
-        memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        used = resource.getrusage(resource.RUSAGE_CHILDREN)
+        seconds = used.ru_utime + used.ru_stime
+        memory = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         print(f"samples.jsonl has {(folder / 'samples.jsonl').stat().st_size / 1e9:.2f} GB.", end=" ")
-        print(f"The page took {seconds:.0f} s and {memory / 1e6:.0f} MB, and has {page.stat().st_size / 1e6:.1f} MB.")
+        print(f"The page took {seconds:.0f} s of processor time and {memory / 1e6:.0f} MB.")
         print(*re.findall(r"This page holds [^.]*\.", page.read_text("utf-8")))
 
 

@@ -136,6 +136,7 @@ def test_an_edited_environment_is_another_group_and_other_rewards_are_not_compar
         ["source of environment game=a", "2"],
         ["source of environment game=b", "1"],
     ]
+    assert compared(*edits)[1][3].endswith("may be the cause: source of environment game")
     weighted = [folder(w * x, x, reward_names=["right"], reward_weights=[w]) for w in (1, 99) for x in (8, 9)]
     assert compared(*weighted)[1][3] == "not compared, since its rewards or their weights differ"
 
@@ -231,5 +232,4 @@ def test_what_else_could_explain_a_difference_is_said(folder):
     recorded = folder(1, 1, function_checksums={"reward right": "a"}, checksums={"data": 1})
     assert cautions(recorded, folder(1, 1, kl_coef=0.1, checksums={"data": 1})) == ""
     assert "not tested alike, since they differ in eval_size" in cautions(folder(1, 1), folder(1, 1, eval_size=2))
-    assert "sources differ" in cautions(recorded, folder(1, 1, function_checksums={"reward right": "b"}))
     assert "a changed input may not show" in cautions(recorded, folder(1, 2))

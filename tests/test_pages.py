@@ -12,6 +12,7 @@ import view
 from helpers import PROMPTS, ROOT, flags, read_jsonl, small, toy_reward
 from pages import AWKWARD, HOSTILE, sample_row, write_jsonl, write_label_page, write_run
 
+import grpo
 import ppo
 import rewards
 from minimal import dpo, reward_model
@@ -135,6 +136,15 @@ def test_real_runs_share_the_plots_and_differ_after_the_stop(page, viewing, tiny
     for name in variants:
         page.select_option(RUN, name)
         marks[name] = [page.locator(f"#rows {mark}").count() > 0 for mark in (".stop", ".after-stop", ".untrained")]
+        rows = [
+            row for row in read_jsonl(tmp_path / name / "samples.jsonl") if len(row["response_ids"]) > row["length"]
+        ]
+        said = "after the stop: " + ("trained" if name == "trained" else "not trained")
+        assert texts(page, "#rows .tail") == [said] * len(rows) and (len(rows) > 4 or name == "unwritten")
+        page.select_option("#colour", "none")
+        assert page.locator("#rows .after-stop").count() == len(rows)
+        assert page.locator("#rows .untrained").count() == (len(rows) if name == "masked" else 0)
+        page.select_option("#colour", "advantage")
     assert marks == {"trained": [True, True, False], "masked": [True] * 3, "unwritten": [True, False, False]}
 
     assert page.locator("canvas").count() == 5
@@ -144,6 +154,16 @@ def test_real_runs_share_the_plots_and_differ_after_the_stop(page, viewing, tiny
     page.click("#other-metrics summary")
     page.wait_for_selector("#other-metrics canvas")
     assert page.locator("canvas").count() == page.locator(".chart").count() > 15 and fits_a_phone(page)
+
+
+def test_every_response_of_grpo_has_its_advantage_and_a_masked_one_says_so(page, viewing, tiny, tmp_path):
+    settings = dict(num_updates=1, batch_size=16, response_length=24, mask_truncated=True)
+    grpo.train(small(grpo, tiny(), output_dir=str(tmp_path / "run"), **settings), [toy_reward], PROMPTS)
+    viewing(tmp_path / "run")
+    rows = read_jsonl(tmp_path / "run/samples.jsonl")
+    shown = [float(text.partition(", advantage ")[2]) for text in texts(page, "#rows .score")]
+    assert shown == pytest.approx([row["advantage"] for row in rows], rel=0.01) and any(shown)
+    assert 0 < texts(page, "#rows .badge").count("no token was trained") == sum(not row["stopped"] for row in rows)
 
 
 def test_the_viewer_shows_any_text_as_it_is(page, viewing, tmp_path):
@@ -205,6 +225,10 @@ def test_an_address_that_names_what_the_page_lacks_misleads_nobody(page, two_run
     page.goto(page.url + "#run=gone&update=7&order=<b>")
     page.wait_for_selector("text=has no update 7")
     assert state_of(page) == ["low", "7", ""] and page.input_value("#order") == "sampled"
+    page.select_option(RUN, "high")  # A shorter run opens at its last update.
+    assert state_of(page)[:2] == ["high", "3"]
+    page.go_back()
+    page.wait_for_selector("text=has no update 7")
     page.click("#earlier")
     assert state_of(page)[1:] == ["3", "", "low 3 cat", "low 3 dog"] and page.is_disabled("#later")
 
@@ -255,7 +279,7 @@ def test_all_held_out_responses_are_searched_and_an_environments_words_are_marke
         page.click("#cases .more")
     assert texts(page, ".pair .prompt") == [f"p{i}" for i in range(20)]
     page.fill("[name=find]", "[2*")
-    assert fits_a_phone(page) and page.inner_text("#found").endswith("before: 0, after: 1.")  # after a reload
+    assert fits_a_phone(page) and page.inner_text("#found") == "Found before: 0 of 20. Found after: 1 of 20."
     assert texts(page, ".pair .text") == ["p17", "a guess", "[2*3]", " 6"]
     assert texts(page, ".pair .environment .text") == [" 6"] and texts(page, ".pair .score") == ["score 0", "score 1"]
 

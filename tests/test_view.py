@@ -160,6 +160,13 @@ def test_an_older_run_that_was_resumed_has_its_few_samples_beside_the_new_rows(t
     assert "only a few" in found["gaps"][0]
 
 
+def test_a_sample_that_is_given_as_turns_keeps_them(tmp_path, viewed):
+    turns = [{"by": "policy", "text": "[2*3]"}, {"by": "environment", "text": " 6"}]
+    folder = write_run(tmp_path / "run", [sample_row(1, 1.0)], [{"samples": [["p", turns]]}], environment_name="tool")
+    found = viewed(folder)[1]["runs"][0]["held_out"]
+    assert found["cases"] == [[{"prompt": "p", "conversation": turns}]] and "environment" not in str(found["gaps"])
+
+
 def test_the_summary_counts_the_held_out_prompts_or_says_that_it_cannot(tmp_path, viewed):
     assert "held-out prompts (1)" in viewed(write_run(tmp_path / "run", [sample_row(1, 1.0)], held_out_prompts=1))[0]
     assert "not recorded" in viewed(RELEASED / "ppo_chats")[0]

@@ -37,9 +37,9 @@ Groups = dict[str, list[Run]]
 CREATOR = "plain-rlhf compare"  # A picture that has this in its metadata may be replaced.
 CONTENTS = ("checksum of ", "source of ")  # how the names of the checksums among the settings begin
 SCORES = ("score", "objective/score")  # on held-out prompts, and in training
-# These settings decide which prompts are held out, and how they are answered.
+# These settings decide which prompts are held out, and how they are answered and judged.
 EVALUATION = """dataset dataset_config dataset_split eval_dataset eval_split eval_size eval_greedy
-    temperature response_length""".split()
+    temperature response_length reward_label""".split()
 
 
 # ---- Reading and grouping --------------------------------------------------------------------------------------------
@@ -222,8 +222,6 @@ def cautions(groups: Groups) -> list[str]:
     notes = []
     if changed := [name for name in differing if name in EVALUATION]:
         notes.append(f"The groups are not tested alike, since they differ in {', '.join(changed)}.")
-    if any(name.startswith("source of reward") or name in ("reward_funcs", "reward_label") for name in differing):
-        notes.append("The rewards' sources differ, so their scores may not mean the same.")
     if older := [run for run in runs if "checksum of data" not in run.settings]:
         notes.append(f"{cell(str(older[0].folder))} lacks some checksums, so a changed input may not show.")
     if len(groups) > 2:

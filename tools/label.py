@@ -71,7 +71,7 @@ def check_prompts(rows: list[tuple[Any, Row]]) -> None:
     require(not (chats and texts), "Some prompts are text and some are chats. Give only one kind.")
     has_tools = any(columns.get("tools") for _, columns in rows)
     has_tools |= any(message.get("tool_calls") or message["role"] == "tool" for chat in chats for message in chat)
-    require(not has_tools, "The prompts have tools, which the short scripts refuse. Give prompts without them.")
+    require(not has_tools, "The prompts have tools, which the saved file cannot hold. Remove them.")
     ends_with_user = all(chat[-1]["role"] == "user" for chat in chats)
     require(ends_with_user, "A chat must end with a message of the user's. Remove the answers from the prompts.")
     num_different = len(set(map(json.dumps, chats + texts)))

@@ -45,7 +45,7 @@ def choose_rollouts(run: Run, size: float, only: Sequence[int] = ()) -> Rollouts
     """Keep about `size` bytes of a run's rollouts at most: those of every update, or `only` of some."""
     found = Rollouts()
     path = run.folder / "samples.jsonl"
-    file_size = path.stat().st_size if path.is_file() else 1
+    file_size = path.stat().st_size if path.is_file() else 0
 
     def whole_lines() -> Iterator[Line]:
         for line in read_lines(path):
@@ -56,7 +56,7 @@ def choose_rollouts(run: Run, size: float, only: Sequence[int] = ()) -> Rollouts
     updates = (list(lines) for _, lines in itertools.groupby(whole_lines(), lambda line: line.update))
     for lines, following in itertools.pairwise(itertools.chain(updates, [[]])):
         # An update gets the share of the page that it has of the file, and the first and the last get more.
-        share = 1 / len(set(only)) if only else sum(len(line.text) for line in lines) / file_size
+        share = 1 / len(set(only)) if only else sum(len(line.text) for line in lines) / max(file_size, 1)
         share = share * (1 - 2 * ENDS_SHARE) + ENDS_SHARE * [found.num_rows == 0, not following].count(True)
         found.room_for_texts += size * share * (1 - TOKENS_SHARE)
         found.room_for_tokens += size * share * TOKENS_SHARE
@@ -65,26 +65,22 @@ def choose_rollouts(run: Run, size: float, only: Sequence[int] = ()) -> Rollouts
 
 
 def read_lines(path: Path) -> Iterator[Line | None]:
-    """Yield the rows that a file has now, and None for each damaged line. A run may write more meanwhile."""
+    """Yield a file's rows, and None for each damaged line."""
     if not path.is_file():
         return
-    unread = path.stat().st_size
     with open(path, "rb", buffering=2**20) as file:
-        for text in file:
-            unread -= len(text)
-            if unread < 0:
-                return
+        # A run that is still going, or was killed, may have left half a line at the end. That is no damage.
+        for text in itertools.takewhile(lambda text: text.endswith(b"\n"), file):
             try:
                 yield skim(text)
             except (ValueError, KeyError, TypeError):
-                if text.endswith(b"\n"):  # Half a line at the end is no damage.
-                    yield None
+                yield None
 
 
 def skim(text: bytes) -> Line:
     """Read a row's place and score. They come before its token ids, which would take most of the time to parse."""
     row = {}
-    if text.endswith((b"}\n", b"}\r\n")):
+    if text.rstrip().endswith(b"}"):
         with suppress(ValueError):
             row = json.loads(text.partition(b', "prompt_ids": ')[0] + b"}")
     if "score" not in row:

@@ -49,7 +49,7 @@ def changed_settings(run: Run) -> list[tuple[str, str, str]]:
     if "preset" in defaults and "preset" not in run.settings.get("requested", {}):
         defaults["preset"] = script_of(run).Config().preset
     return [
-        (name, in_words(value), in_words(defaults[name]) if name in defaults else "")
+        (name, in_words(value), in_words(defaults[name]) if defaults.get(name) is not None else "")
         for name, value in settings_of(run).items()
         if name not in ("reward_names", "environment_name") and (name not in defaults or value != defaults[name])
     ]

@@ -69,8 +69,7 @@ def title_of(run: Run, update: int) -> str:
 def gaps_of(run: Run) -> list[str]:
     """Say what a folder lacks, and so what its page cannot show."""
     if run.script is None:
-        cause = "The short scripts of earlier releases kept nothing else."
-        return [f"This folder holds only a model, and no settings, metrics or samples. {cause}"]
+        return ["This folder holds only a model. The short scripts of early releases kept no settings or metrics."]
     gaps = []
     planned = run.settings.get("num_updates", 0)
     if run.script.startswith("minimal/") and not run.metrics:

@@ -63,8 +63,8 @@ const showGaps = (box, gaps) => box.replaceChildren(...gaps.map((gap) => element
 function showHeldOut(run) {
   const { titles, cases, gaps } = run.held_out;
   const isFound = (row) => row !== null && hasText(row, state.find);
-  const counts = titles.map((title, place) => `${title}: ${cases.filter((rows) => isFound(rows[place])).length}`);
-  byId("found").textContent = cases.length ? `Responses found, of ${cases.length}. ${counts.join(", ")}.` : "";
+  const count = (place) => `${cases.filter((rows) => isFound(rows[place])).length} of ${cases.length}`;
+  byId("found").textContent = titles.map((title, place) => `Found ${title}: ${count(place)}.`).join(" ");
   showGaps(byId("held-out-gaps"), gaps);
   const showCase = (rows) => {
     const columns = rows.map((row, place) => {

@@ -37,7 +37,10 @@ function jump(changes) {
 }
 
 addEventListener("input", ({ target }) => {
-  go({ [target.name]: target.value, section: target.closest("section").id }, target.matches("input"));
+  const changes = { [target.name]: target.value, section: target.closest("section").id };
+  const run = data.runs.find((run) => run.name === changes.run);
+  if (run && Number(state.update) > run.updates.at(-1)?.update) changes.update = "last";
+  go(changes, target.matches("input"));
 });
 document.querySelector("nav").addEventListener("click", (event) => {
   event.preventDefault();
