@@ -103,15 +103,21 @@ def test_a_short_scripts_folder_has_its_own_settings(tiny, tmp_path, asked):
     assert "temperature 0.3, up to 5 tokens, stops at w9\n" in printed and "starting model is left out" in printed
 
 
-@pytest.mark.parametrize("is_chat", [False, True])
-def test_a_short_dpo_run_is_asked_in_the_form_of_its_data(is_chat, tiny, tmp_path, asked, monkeypatch):
-    prompts = [[{"role": "user", "content": text}] if is_chat else text for text in ("w6", "w7")]
-    rows = [{"prompt": prompt, "chosen": " w8", "rejected": " w9"} for prompt in prompts]
-    write_jsonl(tmp_path / "pairs.jsonl", rows)
-    words = flags(model=tiny("llama"), dataset=tmp_path / "pairs.jsonl", output_dir=tmp_path / "run", num_updates=1)
+def test_a_short_dpo_run_is_asked_in_the_form_that_it_trained_on(tiny, tmp_path, asked, monkeypatch):
+    write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": text, "chosen": " w8", "rejected": " w9"} for text in PROMPTS])
+    folder = tmp_path / "run"
+    words = flags(model=tiny("llama"), dataset=tmp_path / "pairs.jsonl", output_dir=folder, num_updates=1)
     monkeypatch.setattr("sys.argv", ["dpo.py", *words, "--device", "cpu"])
     dpo.main()
-    assert asked(tmp_path / "run").count("in the chat template") == (2 if is_chat else 0)
+    assert asked(folder).count("in the chat template") == 2
+
+    # An earlier release named no script, and trained on plain text as it was.
+    settings = json.loads((folder / "settings.json").read_text())
+    del settings["script"]
+    (folder / "settings.json").write_text(json.dumps(settings))
+    for prompt, count in ("user w6 assistant", 2), ("w6", 0):
+        write_jsonl(folder / "eval.jsonl", [{"update": 0, "samples": [[prompt, " w8"]]}])
+        assert asked(folder).count("in the chat template") == count
 
 
 def test_an_earlier_releases_run_answers_and_says_that_its_model_is_not_the_last(asked, monkeypatch):
