@@ -6,16 +6,19 @@ With the project installed, run it as: python benchmarks/scaling.py stopping
 import argparse
 import importlib
 import json
+import runpy
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM
-from workloads import GPT2, peak_gb
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from workloads import GPT2, SMOL, peak_gb
 
 import grpo
 import ppo
@@ -116,7 +119,30 @@ def data() -> None:
             print("{:,} prompts: {:.1f} s, {:.2f} GB".format(count, *alone(start_up, file.name)))
 
 
+def short_script(name: str, flags: list[str]) -> float:
+    """Run a short script from its command line, and return the peak memory."""
+    sys.argv[1:] = flags
+    runpy.run_path(f"{Path(__file__).parents[1]}/minimal/{name}.py", run_name="__main__")
+    return peak_gb()
+
+
+def long_rows() -> None:
+    peaks = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        # Plain text that begins with BOS gets no template, and each word is one token. With EOS, a row has 512.
+        bos = AutoTokenizer.from_pretrained(SMOL).bos_token
+        with open(f"{scratch}/rows.jsonl", "w") as file:
+            for n in range(10):
+                row = {"prompt": f"{bos}{n}" + " the" * 29, "chosen": " yes" * 480, "rejected": " no" * 480}
+                print(json.dumps(row), file=file)
+        for name in "sft", "reward_model", "dpo":
+            flags = f"--model {SMOL} --num_updates 2 --device cpu".split()
+            flags += ["--dataset", file.name, "--output_dir", f"{scratch}/{name}"]
+            peaks[name] = round(alone(short_script, name, flags), 2)
+    print("Peak GB with rows of 512 tokens:", peaks)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("benchmark", choices=["stopping", "batch", "creep", "lora", "data"])
+    parser.add_argument("benchmark", choices=["stopping", "batch", "creep", "lora", "data", "long_rows"])
     globals()[parser.parse_args().benchmark]()

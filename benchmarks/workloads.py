@@ -1,7 +1,7 @@
 """The work that against_trl.py times: the same update, written for our full scripts, our short ones and TRL.
 
 All use float32 on the CPU, no activation checkpointing, and the same prompts in the same order. Micro-batches hold
-8 rows, except in the short scripts, which have none.
+8 rows, except in the short PPO and GRPO, which have none.
 """
 
 import copy

@@ -210,11 +210,9 @@ ACTIONS = """walked to the station, opened the window, picked up the phone, sat 
     wrote a short note, stood by the river"""
 PROMPTS = [f"{a.strip()} {b.strip()}." for a in PEOPLE.split(",") for b in ACTIONS.split(",")]
 # These are never trained on, and have other forms, so they show whether the lesson carries over.
-TEST_PROMPTS = """Once upon a time|It was a Tuesday in March.|When the ship reached the harbour,
-    |There were three keys in the drawer.|The next morning|Nobody had been there for years.
-    |At the end of the road there was|"Is that you?" someone asked.""".replace("\n    ", "").split(
-    "|"
-)
+TEST_PROMPTS = """Once upon a time|It was a Tuesday in March.|When the ship reached the harbour,|\
+There were three keys in the drawer.|The next morning|Nobody had been there for years.|\
+At the end of the road there was|"Is that you?" someone asked.""".split("|")
 
 
 def comparisons(
@@ -415,5 +413,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore  # A sample may be any text.
+    # A sample may be any text, so the console escapes what it cannot show.
+    sys.__stdout__.reconfigure(errors="backslashreplace")  # type: ignore
     main()

@@ -406,5 +406,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore  # A sample may be any text.
+    # A sample may be any text, so the console escapes what it cannot show.
+    sys.__stdout__.reconfigure(errors="backslashreplace")  # type: ignore
     main()

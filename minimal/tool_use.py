@@ -389,8 +389,12 @@ def evaluate(cfg: Config, policy: Model, tokenizer: Tokenizer, title: str) -> di
     print(f"\n{title}: score {scores.mean():.2f}, calls {calls:.2f}")
     samples = []
     for i in range(0, len(prompts), 10):
-        samples.append((prompts[i], tokenizer.decode(responses[i, : mask[i].nonzero().max() + 1])))
-        print(f"    {prompts[i][-11:]!r} -> {samples[-1][1]!r}")
+        # Each run of equal values in the mask is a turn, and the two writers take turns.
+        _, sizes = mask[i, : mask[i].nonzero().max() + 1].unique_consecutive(return_counts=True)
+        texts = [tokenizer.decode(ids) for ids in responses[i, : sizes.sum()].split(sizes.tolist())]
+        turns = [{"by": ["policy", "environment"][n % 2], "text": t} for n, t in enumerate(texts)]
+        samples.append((prompts[i], turns))
+        print(f"    {prompts[i][-11:]!r} -> {texts!r}")
     return {"score": scores.mean().item(), "calls": calls, "samples": samples}
 
 
@@ -453,5 +457,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore  # A sample may be any text.
+    # A sample may be any text, so the console escapes what it cannot show.
+    sys.__stdout__.reconfigure(errors="backslashreplace")  # type: ignore
     main()

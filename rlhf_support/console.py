@@ -28,7 +28,7 @@ def short_errors(if_interrupted: str = "") -> Iterator[None]:
     except (InputError, OSError) as error:
         sys.exit(printable(f"Error: {error}"))
     except KeyboardInterrupt:
-        sys.exit(f"Interrupted. {if_interrupted}")
+        sys.exit(f"Interrupted. {if_interrupted}".strip())
 
 
 def rank() -> int:

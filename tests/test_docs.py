@@ -27,7 +27,8 @@ TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
 FLAGS_INTRO = """# Every flag
 
 These are the full scripts' flags. A short script lists its own in its `Config`. `--a_b` and `--a-b` both work, and
-booleans take `true` or `false`. [Some are chosen by the task](data.md#what-a-run-chooses). B is the batch, G the group size, P the prompt's tokens, T the response's tokens and D
+booleans take `true` or `false`. [Some are chosen by the task](data.md#what-a-run-chooses).
+B is the batch, G the group size, P the prompt's tokens, T the response's tokens and D
 the hidden size.
 """
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlhf_tools.command import new_parser, short_errors
+from rlhf_tools.command import new_parser
 from rlhf_tools.runs import Row, Run, checksums_of
 from rlhf_tools.sampling import (
     Sampler,
@@ -30,7 +30,7 @@ from rlhf_tools.sampling import (
     starting_source,
 )
 
-from rlhf_support.console import InputError, require, say
+from rlhf_support.console import InputError, require, say, short_errors
 from rlhf_support.data import decode
 from rlhf_support.rollouts import Rollout, is_chat
 from rlhf_support.runs import weights_checksum

@@ -19,12 +19,12 @@ if __package__ == "tools":  # `from tools import compare` works in a clone that 
     sys.path.append(str(Path(__file__).parent))
 
 import numpy as np
-from rlhf_tools.command import check_output, new_parser, short_errors
+from rlhf_tools.command import check_output, new_parser
 from rlhf_tools.runs import Row, Run, checksums_of, is_number, read_folder, reward_in, reward_weights
 from rlhf_tools.runs import read_log as read_log
 from rlhf_tools.settings import escaped, in_words, settings_of
 
-from rlhf_support.console import InputError, require
+from rlhf_support.console import InputError, require, short_errors
 
 try:
     from matplotlib.backend_bases import FigureCanvasBase

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from rlhf_tools.command import check_output, new_parser, short_errors
+from rlhf_tools.command import check_output, new_parser
 from rlhf_tools.runs import Row, read_log
 
-from rlhf_support.console import require, say
+from rlhf_support.console import require, say, short_errors
 from rlhf_support.safe_writing import write_then_rename
 
 # A pair is the JSON of its prompt and of its two responses in sorted order. A label is 0 or 1 for its winner, or TIE.

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlhf_tools.command import check_output, new_parser, short_errors
+from rlhf_tools.command import check_output, new_parser
 from rlhf_tools.page import write_page
 from rlhf_tools.runs import Row
 from rlhf_tools.sampling import (
@@ -28,7 +28,7 @@ from rlhf_tools.sampling import (
 from tqdm import tqdm
 
 import ppo
-from rlhf_support.console import command_line, require, say
+from rlhf_support.console import command_line, require, say, short_errors
 from rlhf_support.data.prompt_ids import read_prompts
 from rlhf_support.data.templates import special_tokens
 from rlhf_support.protocols import DataSettings

@@ -7,7 +7,7 @@ responses before and after training, the curves, and the rollouts with their tok
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlhf_tools.command import check_output, new_parser, short_errors
+from rlhf_tools.command import check_output, new_parser
 from rlhf_tools.curves import charts_of
 from rlhf_tools.held_out import held_out_responses
 from rlhf_tools.page import size_in_page, write_page
@@ -16,7 +16,7 @@ from rlhf_tools.runs import Row, Run, read_folder, reward_weights, run_folder_of
 from rlhf_tools.settings import changed_settings, escaped, script_of
 from rlhf_tools.summary import facts_of, gaps_of, held_out_figures, how_chosen, rollout_gaps
 
-from rlhf_support.console import require, say
+from rlhf_support.console import require, say, short_errors
 
 PAGE_SIZE = 18_000_000  # the most bytes of data in a page, so that it can still be mailed
 

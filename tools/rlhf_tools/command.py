@@ -1,22 +1,10 @@
-"""Starting a command, and ending it with one line if the fault is one that the user can mend."""
+"""Starting a command: its parser, and the check of its --output."""
 
 import argparse
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from rlhf_support.console import InputError, printable, require
-
-
-@contextmanager
-def short_errors() -> Iterator[None]:
-    try:
-        yield
-    except (InputError, OSError) as error:
-        raise SystemExit(printable(f"Error: {error}")) from error
-    except KeyboardInterrupt:
-        raise SystemExit("Interrupted.") from None
+from rlhf_support.console import require
 
 
 def new_parser(header: str | None) -> argparse.ArgumentParser:
