@@ -20,11 +20,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tools"))
 import label  # noqa: E402
 from playwright.sync_api import sync_playwright  # noqa: E402
 from rlhf_tools import CLONE  # noqa: E402
-from rlhf_tools.command import new_parser, short_errors  # noqa: E402
+from rlhf_tools.command import new_parser  # noqa: E402
 from rlhf_tools.runs import read_log  # noqa: E402
 from rlhf_tools.sampling import add_sampling_flags, continuation, encode_prompts, find_source, load_sampler, sample  # noqa: E402
 
-from rlhf_support.console import require  # noqa: E402
+from rlhf_support.console import require, short_errors  # noqa: E402
 
 OPENINGS = """The bell rang twice.|It had been snowing since Monday.|A letter lay on the mat.|The meeting ended at four.
     |The shop was closed.|A dog barked in the yard.|The train was late again.|The lights went out.""".split("|")

@@ -305,8 +305,8 @@ def k3(log_ratio: Tensor) -> Tensor:
 # away 3 + 5, and `% 2` varies which number is first. One in seven is never trained on.
 SUMS = [(a, b) if (a + b) % 2 else (b, a) for a in range(30) for b in range(a + 1)]
 SOLUTIONS = {f"What is {a} + {b}?": str(a + b) for a, b in SUMS}  # The policy never sees these.
-TEST_PROMPTS = list(SOLUTIONS)[3::7]
-PROMPTS = [prompt for prompt in SOLUTIONS if prompt not in TEST_PROMPTS]
+TEST_PROMPTS: list = list(SOLUTIONS)[3::7]
+PROMPTS: list = [prompt for prompt in SOLUTIONS if prompt not in TEST_PROMPTS]
 
 
 def reward(prompts: list, completions: list[str], completion_ids: list[list[int]]) -> list[float]:

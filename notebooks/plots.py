@@ -20,7 +20,8 @@ from matplotlib.figure import Figure
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tools"))  # so that a clone need not be installed
 import rlhf_tools.runs
-from rlhf_tools.command import short_errors
+
+from rlhf_support.console import short_errors
 
 Rows = Sequence[Mapping[str, Any]]
 PIPELINE = Path(__file__).resolve().parents[1] / "docs/images/pipeline.png"  # rendered from pipeline.svg

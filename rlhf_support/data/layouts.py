@@ -250,7 +250,7 @@ def comparison_entry(cfg: DataSettings, where: str, row: Row, others_have_prompt
         given = row.pop("responses")
         best = best_of(where, row.pop("best", None), len(given))
     name = first_of(row, map(column_name, prompt_columns(cfg)))
-    prompt = plain_messages(row.pop(name), name in CHATS) if name else None
+    prompt: Any = plain_messages(row.pop(name), name in CHATS) if name else None
     if name in CHATS and ends_in_answer(prompt):
         prompt = prompt[:-1]
 

@@ -9,7 +9,7 @@ from rlhf_support.scoring.user_functions import Episode, episodes_of, response_t
 
 def sample_rows(run: AnyRun, rollout: Rollout, update: int) -> list[Row]:
     """Return a rollout as rows of samples.jsonl, with all that --replay and the viewer need."""
-    rows = [{"update": update} | row for row in response_rows(run, rollout)]
+    rows: list[Row] = [{"update": update} | row for row in response_rows(run, rollout)]
     group_size = getattr(run.cfg, "num_generations", None)
     for i, row in enumerate(rows):
         row["trained_to"] = int(last_true(rollout.mask[[i]])) + 1

@@ -14,16 +14,8 @@ from rlhf_support.data.layouts import conversation
 from rlhf_support.data.response_ids import encode_prompt, encode_response, ending_once, with_leading_space
 from rlhf_support.data.stop_tokens import declared_eos_ids
 from rlhf_support.data.templates import apply_template, encode, read_tools, special_tokens, with_fixed_date
-from rlhf_support.models.forward_passes import classify
-from rlhf_support.models.loading import (
-    check_embeddings,
-    check_object,
-    context_length,
-    frozen_copy,
-    load,
-    load_model,
-    place,
-)
+from rlhf_support.models import check_embeddings, classify, context_length, load, load_model
+from rlhf_support.models.loading import check_object, frozen_copy, place
 from rlhf_support.protocols import AnyConfig, AnyRun, DataSettings, Model, Tokenizer
 from rlhf_support.rollouts import Example, Rollout, as_chat, chat_text, policy_tokens, unpad, went_as_chat
 
