@@ -120,8 +120,8 @@ IN_PPO = [
 ]
 IN_GRPO = [
     ("forward", ', "position_ids": positions(mask)}', "}", "the model counts it"),
-    ("find_stops", "is_stop |= torch.isin(responses, listed)", "pass", "generation config lists"),
-    ("find_stops", "is_stop |= torch.isin", "is_stop = torch.isin", "generation config lists"),
+    ("find_stops", "end_ids(tokenizer, policy)))", "end_ids(tokenizer, None)))", "generation config lists"),
+    ("find_stops", "{tokenizer.eos_token_id, *", "{None if listed else tokenizer.eos_token_id, *", "config lists"),
     ("group_advantages", "scores.std(1, keepdim=True)", "scores.std(1, keepdim=True, correction=0)", "divides by G."),
     ("group_advantages", "scores.mean(1, keepdim=True)", "scores.mean()", "its own mean"),
     ("group_advantages", "scores.mean(1, keepdim=True)", "scores.mean(1)", "its own mean"),
@@ -159,9 +159,8 @@ def test_another_right_way_passes(name, function, ours, theirs, tmp_path):
 
 
 def test_a_handout_whose_find_stops_takes_no_policy_is_still_graded(tmp_path):
-    text = changed("grpo", ", policy: Any = None) -> tuple[Tensor, Tensor]:", "):").replace(
-        "if policy is not None and policy.generation_config.eos_token_id is not None:", "if False:"
-    )
+    text = changed("grpo", ", policy: Model | None = None) -> tuple:", "):")
+    text = text.replace("end_ids(tokenizer, policy)))", "end_ids(tokenizer, None)))")
     (tmp_path / "mine.py").write_text(text, "utf-8")
     grade.CHECKS["find_stops"](grade.replay.load_script(tmp_path / "mine.py"), "grpo")
 
@@ -344,7 +343,7 @@ def right_sheet(form="{}: {}\n"):
     return "set: practice\n" + "".join(form.format(*answer) for answer in grade.read_answers(grade.KEY).items())
 
 
-@pytest.mark.parametrize("place", ["import copy\n", "    ratio = (logprobs - old_logprobs).exp()\n"])
+@pytest.mark.parametrize("place", ["import json\n", "    ratio = (logprobs - old_logprobs).exp()\n"])
 def test_an_exit_in_a_script_fails(place, submit):
     status, said = submit(
         "my_grpo.py", changed("grpo", place, place + place[: place.index(place.strip())] + "raise SystemExit\n")

@@ -35,7 +35,7 @@ sys.path[:0] = {paths!r}
 import torch, ppo, grpo
 torch.set_num_threads(1)
 ppo.builtin_dataset = lambda *_: {prompts!r}
-grpo.builtin_dataset = lambda: [dict(prompt=as_chat(text), solution="1") for text in {prompts!r}]
+grpo.builtin_dataset = lambda: [dict(prompt=[dict(role="user", content=text)], solution="1") for text in {prompts!r}]
 """
 
 

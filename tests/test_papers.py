@@ -143,8 +143,8 @@ def test_a_known_mistake_that_the_recording_cannot_show_fails(case, submit):
 
 def test_a_declared_setting_reaches_what_the_config_derives_from_it(submit):
     last = "    max_grad_norm: float = 1.0\n"
-    derived = "        check_flags(self)\n", "        self.ceiling = self.cap\n"
-    status, said = submit(cispo(("cfg.cap", "cfg.ceiling"), (last, last + "    cap: float = 9.0\n"), derived))
+    derived = "    cap: float = 9.0\n\n    def __post_init__(self):\n        self.ceiling = self.cap\n\n"
+    status, said = submit(cispo(("cfg.cap", "cfg.ceiling"), (last, last + derived)))
     assert status == 0, said
 
 
