@@ -225,19 +225,17 @@ def comparisons(cfg: Config, policy: Model, tokenizer: Tokenizer, count: int) ->
     for prompt in tqdm(random.choices(PROMPTS, k=(count + 4) // 5), "labelling"):
         texts = sentences(cfg, policy, tokenizer, prompt)
         liking = dict(zip(texts, sentiment(prompt, texts, cfg.device), strict=True))
-        best = sorted(texts, key=lambda text: (is_sentence(text), liking[text]), reverse=True)
-        others = sorted(best[3:], key=lambda text: liking[text])  # the gloomiest first
-        rows += [(prompt, best[0], others[1]), (prompt, best[1], others[2])]
-        # Most samples are fragments. So those two rows can often be won by the full stop alone, and
-        # their gradient fades before they teach much cheer. In this row, cheer is what differs.
-        cheerful = max(others, key=lambda text: (len(text.split()) >= 3, liking[text]))
-        rows.append((prompt, cheerful, others[0]))
-        # The classifier often likes blank lines, so something else must teach that they are bad.
-        rows.append((prompt, best[2], min(others, key=lambda text: len(text.split()))))
-        # The best ones end with a full stop and EOS, so the policy could learn to stop after any
+        # We choose the best four.
+        best_first = sorted(texts, key=lambda text: (is_sentence(text), liking[text]), reverse=True)
+        # Of the others we reject the three gloomiest, and the one with the fewest words. The
+        # classifier often likes blank lines, so without this nothing would teach that they are bad.
+        rejected = sorted(best_first[4:], key=lambda text: liking[text])[:3]
+        rejected.append(min(best_first[4:], key=lambda text: len(text.split())))
+        rows += [(prompt, best_first[i], rejected[i]) for i in range(4)]
+        # The chosen ones end with a full stop and EOS, so the policy could learn to stop after any
         # full stop, even the prompt's, and write nothing. A reward model would punish that at once,
         # but DPO knows only the texts that it is given. So a fifth row rejects the empty response.
-        rows.append((prompt, best[0], ""))
+        rows.append((prompt, best_first[0], ""))
     return [(prompt, good, bad) for prompt, good, bad in rows if good != bad]
 
 
