@@ -127,7 +127,6 @@ def short_script(name: str, flags: list[str]) -> float:
 
 
 def long_rows() -> None:
-    peaks = {}
     with tempfile.TemporaryDirectory() as scratch:
         # Plain text that begins with BOS gets no template, and each word is one token. With EOS, a row has 512.
         bos = AutoTokenizer.from_pretrained(SMOL).bos_token
@@ -136,10 +135,10 @@ def long_rows() -> None:
                 row = {"prompt": f"{bos}{n}" + " the" * 29, "chosen": " yes" * 480, "rejected": " no" * 480}
                 print(json.dumps(row), file=file)
         for name in "sft", "reward_model", "dpo":
-            flags = f"--model {SMOL} --num_updates 2 --device cpu".split()
+            # Such rows go through the model one at a time, so a larger batch would only repeat these passes.
+            flags = f"--model {SMOL} --num_updates 2 --batch_size 2 --device cpu".split()
             flags += ["--dataset", file.name, "--output_dir", f"{scratch}/{name}"]
-            peaks[name] = round(alone(short_script, name, flags), 2)
-    print("Peak GB with rows of 512 tokens:", peaks)
+            print(f"minimal/{name}.py, with rows of 512 tokens: {alone(short_script, name, flags):.2f} GB at its peak")
 
 
 if __name__ == "__main__":
