@@ -60,6 +60,7 @@ import grpo, ppo
 from helpers import PROMPTS, small, toy_reward
 from test_reference import FULL_CASES, command, error
 from pathlib import Path
+from rlhf_support.console import rank, world_size
 
 model, folder = sys.argv[1], Path(sys.argv[2])
 found, kept = {"groups": []}, {}
