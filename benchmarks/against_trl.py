@@ -1,7 +1,7 @@
 """Time an update and read peak memory, for a full script beside TRL or a short script, on the same work.
 
 Each side is a process of its own. They take turns, an update at a time, so that a machine whose speed drifts
-treats all alike. The first turn is a warm-up. docs/speed.md has the commands and the results.
+treats all alike. The first turn is a warm-up. docs/results.md has the commands and the results.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 # The short PPO has only the 2019 algorithm and TRL only its own, so the full script meets each on its own work.
-OTHERS = {"ppo": ["trl"], "ppo2019": ["short"], "grpo": ["trl", "short"]}
+OTHERS = {"ppo": ["trl"], "ppo2019": ["short"], "grpo": ["trl", "short"], "instructions": ["trl"]}
 
 
 def matmul_rate() -> float:
@@ -47,7 +47,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--against", choices=["trl", "short"], help="(default: trl, if it does this work)")
     parser.add_argument("--characters", nargs=2, type=int, default=[0, 10**6], help="the least and most in a question")
+    parser.add_argument("--run", default="runs/follow", help="for `instructions`: that example's --output_dir")
+    parser.add_argument("--bf16", action="store_true", help="for `instructions`: both sides compute in bfloat16")
     args = parser.parse_args()
+    source = args.run if args.algorithm == "instructions" else args.gsm8k
     other = args.against or OTHERS[args.algorithm][0]
     if other not in OTHERS[args.algorithm]:
         parser.error(f"{args.algorithm} can only be run --against {OTHERS[args.algorithm][0]}.")
@@ -57,8 +60,8 @@ def main() -> None:
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(here.parent), args.trl]), "TQDM_DISABLE": "1"}
     with tempfile.TemporaryDirectory() as scratch:
         for side in results:
-            command = [sys.executable, str(here / "workloads.py"), f"{side}_{args.algorithm}", args.gsm8k, scratch]
-            command += map(str, args.characters)
+            command = [sys.executable, str(here / "workloads.py"), f"{side}_{args.algorithm}", source, scratch]
+            command += map(str, [*args.characters, int(args.bf16)])
             workers[side] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
         try:
             for turn in range(args.repeats + 1):

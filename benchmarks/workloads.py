@@ -1,7 +1,7 @@
 """The work that against_trl.py times: the same update, written for our full scripts, our short ones and TRL.
 
-All use float32 on the CPU, no activation checkpointing, and the same prompts in the same order. Micro-batches hold
-8 rows, except in the short PPO and GRPO, which have none.
+All use the CPU, no activation checkpointing, and the same prompts in the same order. Micro-batches hold 8 rows,
+except in the short PPO and GRPO, which have none, and in the instruction task, which has its own settings.
 """
 
 import copy
@@ -10,6 +10,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,18 +32,24 @@ GRPO_SIZES |= dict(num_updates=UPDATES, num_epochs=1, kl_coef=0.04, learning_rat
 class Turns:
     """Report each update, then wait for the driver to ask for the next."""
 
+    steps_in_an_update = 1  # TRL reports each optimiser step.
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.started = time.perf_counter()
+        self.steps = 0
 
     def on_step_end(self, *args: Any, operations: float = 0, **kwargs: Any) -> None:
+        self.steps += 1
+        if self.steps < self.steps_in_an_update:
+            return
         row = {"seconds": time.perf_counter() - self.started, "peak_gb": peak_gb(), "operations": operations}
         print("RESULT", json.dumps(row), flush=True)
         input()
         self.on_train_begin()
 
 
-def callbacks() -> list[Any]:
-    return [type("TurnsCallback", (Turns, hf.TrainerCallback), {})()]
+def callbacks(steps: int = 1) -> list[Any]:
+    return [type("TurnsCallback", (Turns, hf.TrainerCallback), {"steps_in_an_update": steps})()]
 
 
 def peak_gb() -> float:
@@ -163,6 +170,44 @@ def trl_grpo(questions: list[str], scratch: str) -> None:
     GRPOTrainer(SMOL, reward_funcs=length_reward, args=args, train_dataset=data, callbacks=callbacks()).train()
 
 
+def instruction_rows(folder: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in Path(folder, "train.jsonl").read_text().splitlines()]
+
+
+def instruction_reward(prompts: list, completions: list, **columns: Any) -> list[float]:
+    """The example's reward, for chats. TRL does not say which responses stopped, so all count as if they had."""
+    reward = importlib.import_module("reward")
+    prompts, completions = ([chat[-1]["content"] for chat in chats] for chats in (prompts, completions))
+    return reward.guarded(prompts, completions, columns["constraints"], columns["topic"], [True] * len(prompts))
+
+
+def ours_instructions(folder: str, scratch: str, bf16: bool) -> None:
+    """An update of examples/instructions, from the warm start and with the prompts in one of its folders."""
+    example: Any = importlib.import_module("run")
+    flags = f"{example.BOTH} {example.METHODS['grpo']} --bf16 {bf16} --device cpu --eval_size 0 --reward_messages true"
+    cfg = grpo.parse_args([*flags.split(), "--model", f"{folder}/sft", "--learning_rate", "1e-9"])
+    run = grpo.setup(cfg, [instruction_reward], instruction_rows(folder))
+    turns, (layers, head) = Turns(), forward_cost(run.policy)
+    turns.on_train_begin()
+    for update in range(1, UPDATES):
+        examples = [example for example in run.train_set[16 * update - 16 : 16 * update] for _ in range(4)]
+        rollout, _ = grpo.one_update(run, update, grpo.sample(run, examples, update))
+        costs = layers * (rollout.prompt_mask.sum(1) / 4 + rollout.lengths) + head * rollout.lengths  # [B]
+        turns.on_step_end(operations=float(costs.sum() + 3 * costs[grpo.has_gradient(run.cfg, rollout)].sum()))
+
+
+def trl_instructions(folder: str, scratch: str, bf16: bool) -> None:
+    import datasets
+    from trl import GRPOConfig, GRPOTrainer
+
+    recipe = dict(num_generations=4, max_completion_length=112, temperature=0.8, beta=0.0, loss_type="dr_grpo")
+    recipe |= dict(scale_rewards="none", disable_dropout=True, shuffle_dataset=False, learning_rate=1e-9, bf16=bf16)
+    recipe |= dict(per_device_train_batch_size=4, gradient_accumulation_steps=4, steps_per_generation=16)
+    args = GRPOConfig(**trl_settings(scratch) | recipe, max_steps=UPDATES, model_init_kwargs={"dtype": "float32"})
+    data = datasets.Dataset.from_list([row | chats([row["prompt"]])[0] for row in instruction_rows(folder)])
+    GRPOTrainer(f"{folder}/sft", instruction_reward, args=args, train_dataset=data, callbacks=callbacks(4)).train()
+
+
 def short_ppo2019(questions: list[str], scratch: str) -> None:
     prompts = hf.AutoTokenizer.from_pretrained(GPT2).decode(long_prompts(questions))
     time_short("ppo", prompts * UPDATES, model=GPT2, normalize_scores=False, **PPO_SIZES)
@@ -203,5 +248,9 @@ def trl_settings(scratch: str) -> dict[str, Any]:
 if __name__ == "__main__":
     input()
     hf.logging.set_verbosity_error()
-    work, source, scratch, shortest, longest = sys.argv[1:]
-    globals()[work](read_questions(source, int(shortest), int(longest)), scratch)
+    work, source, scratch, shortest, longest, bf16 = sys.argv[1:]
+    if work.endswith("instructions"):
+        sys.path.append(str(Path(__file__).resolve().parents[1] / "examples/instructions"))
+        globals()[work](source, scratch, bf16 == "1")
+    else:
+        globals()[work](read_questions(source, int(shortest), int(longest)), scratch)

@@ -1,0 +1,68 @@
+"""The warm start's data: the model's own answers to plain requests, edited by rule to obey constraints.
+
+RL can reinforce only what the policy already does sometimes. This model hardly ever writes a postscript or puts its
+answer in quotes, so a little supervised fine-tuning comes first. Its own words are text that it already finds likely.
+Nearly all of the loss is therefore in the edits, which are what we want it to learn.
+"""
+
+import random
+import re
+from dataclasses import asdict
+
+import torch
+import transformers
+from constraints import KINDS, TRAINED, obeys, words
+from prompts import TRAIN_TOPICS, WORDS, make_constraints, make_request, some_kinds, write_prompt
+from reward import is_answer, unasked
+from tqdm import tqdm
+
+
+def own_answers(name: str, requests: list[str], length: int) -> list[str]:
+    """Return the model's likeliest answer to each request, of up to `length` tokens."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    answers = []
+    for start in tqdm(range(0, len(requests), 96), "Writing answers", unit="batch"):
+        chats = [[{"role": "user", "content": request}] for request in requests[start : start + 96]]
+        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=length, do_sample=False)
+        answers += tokenizer.decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return answers
+
+
+def tidy(answer: str) -> str:
+    """Return an answer's whole sentences, with none of the model's own formatting."""
+    answer = re.sub(r"(?m)^(\d+\.|-) |[*<>\"#]", "", answer)  # list marks, bold type and quotes
+    answer = re.sub(r"[^.!?\n]*:\n+|(?m:^(Sure|Title|Subject)\b.*\n+)", "\n", answer)  # "Here is a poem:"
+    whole = re.match(r"(?s).*[a-z)][.!?](?=\s|\Z)", answer)
+    return re.sub(r"\n{3,}", "\n\n", whole[0]).strip() if whole else ""
+
+
+def demonstrate(request: dict, answer: str) -> dict | None:
+    """Draw constraints, and edit an answer to obey them. Return None if no such edit earns the full reward."""
+    names = some_kinds()
+    # No rule can work a given word into a text and leave good English. So we ask for words that it has already.
+    candidates = [word for word in words(answer) if len(word) > 3] + WORDS[:4]
+    for _ in range(200):
+        constraints = make_constraints(names, request, candidates)
+        text = answer
+        for constraint in sorted(constraints, key=lambda each: TRAINED.index(each.kind)):
+            text = KINDS[constraint.kind].edit(text, constraint)
+        prompt = write_prompt(request, constraints)
+        is_plain = unasked([text], [list(map(asdict, constraints))]) == [0]
+        if is_plain and is_answer(text, prompt, request["topic"]) and all(obeys(text, each) for each in constraints):
+            return {"prompt": prompt, "completion": text}
+    return None
+
+
+def demonstrations(name: str, count: int, length: int = 72) -> list[dict]:
+    """Return `count` rows of a prompt and its completion. An answer serves about twice, under other constraints."""
+    requests = [make_request(TRAIN_TOPICS) for _ in range(count * 2 // 3)]
+    answers = map(tidy, own_answers(name, [each["request"] for each in requests], length))
+    pairs = [(each, text) for each, text in zip(requests, answers, strict=True) if "sorry" not in text]
+    pairs = [(each, text) for each, text in pairs if is_answer(text, each["request"], each["topic"])]
+    rows = [row for _ in range(6) for pair in random.sample(pairs, len(pairs)) if (row := demonstrate(*pair))]
+    if len(rows) < count:
+        raise SystemExit(f"Only {len(pairs)} of {len(requests)} answers were usable. Give a chat model as --model.")
+    return rows[:count]

@@ -1,0 +1,73 @@
+"""The reward: obey the constraints, in a real answer, with no formatting that nobody asked for.
+
+The checks alone are easy to hack. An empty response has no commas and no forbidden word, and a policy that puts a
+title on everything never misses one. So two guards stand beside them. Every function here takes a list of
+completions and the columns of their prompts, and returns one number for each. The trainer logs them all.
+"""
+
+import re
+
+from constraints import KINDS, Constraint, obeys, words
+
+Rows = list[list[dict]]  # each prompt's constraints
+
+
+def obeyed(completions: list[str], constraints: Rows) -> list[float]:
+    """Return the fraction of its constraints that each response obeys."""
+    # This is partial credit. If only a perfect response scored, then on a hard prompt a whole group would score 0,
+    # and a group with equal rewards teaches nothing.
+    fractions = []
+    for text, asked in zip(completions, constraints, strict=True):
+        checks = [obeys(text, Constraint(**fields)) for fields in asked]
+        fractions.append(sum(checks) / len(checks) if checks else 1.0)
+    return fractions
+
+
+def is_answer(text: str, prompt: str, topic: str) -> bool:
+    """Say whether a text is about its topic, says something of its own, and does not go round in circles."""
+    said = words(text)
+    triples = [" ".join(said[i : i + 3]) for i in range(len(said) - 2)]
+    asked = " ".join(words(prompt))
+    new = {triple for triple in triples if triple not in asked}  # Copying the prompt earns nothing.
+    # A word's first five letters stand for its other forms too, as "volca" does for "volcano" and "volcanic".
+    stems = [word[:5] for word in words(topic) if len(word) > 3] or words(topic)
+    named = sum(any(stem in triple for triple in new) for stem in stems)
+    return len(new) >= 18 and named >= len(stems) / 2 and len(set(triples)) >= 0.8 * len(triples)
+
+
+def answered(prompts: list[str], completions: list[str], topic: list[str], stopped: list[bool]) -> list[float]:
+    """The first guard: 1 for a real answer that ended within the limit on its length."""
+    rows = zip(completions, prompts, topic, stopped, strict=True)
+    return [float(ended and is_answer(text, prompt, subject)) for text, prompt, subject, ended in rows]
+
+
+def unasked(completions: list[str], constraints: Rows) -> list[float]:
+    """The second guard: 1 if a response has the formatting of a constraint that its prompt does not have."""
+    found = []
+    for text, asked in zip(completions, constraints, strict=True):
+        names = {fields["kind"] for fields in asked}
+        marks = [kind.mark for name, kind in KINDS.items() if kind.mark and name not in names]
+        found.append(float(any(re.search(mark, text.strip()) for mark in marks)))
+    return found
+
+
+def guarded(
+    prompts: list[str], completions: list[str], constraints: Rows, topic: list[str], stopped: list[bool]
+) -> list[float]:
+    """The reward that we train on, from 0 to 1."""
+    # The first guard multiplies. If it were added, the policy could give it up and still collect the rest.
+    real = answered(prompts, completions, topic, stopped)
+    parts = zip(real, obeyed(completions, constraints), unasked(completions, constraints), strict=True)
+    return [answer * (1 + 3 * fraction - extra) / 4 for answer, fraction, extra in parts]
+
+
+def passed(completions: list[str], constraints: Rows) -> list[float]:
+    """For evaluation: 1 if a response obeys all its constraints."""
+    return [float(fraction == 1) for fraction in obeyed(completions, constraints)]
+
+
+def flawless(
+    prompts: list[str], completions: list[str], constraints: Rows, topic: list[str], stopped: list[bool]
+) -> list[float]:
+    """For evaluation: 1 if it passes both guards too."""
+    return [float(reward == 1) for reward in guarded(prompts, completions, constraints, topic, stopped)]
