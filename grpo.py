@@ -117,7 +117,7 @@ class Config(settings.Settings):
     reward_messages: bool = flag(False, "under --chat_template, reward functions get messages")
     reward_pair: bool = flag(False, "reward models read prompt and response as a pair of texts")
     score_bare_prompt: bool = flag(False, "rewards see the prompt without prefix and suffix")
-    dynamic_sampling: bool = flag(False, "[DAPO] replace tied groups with groups for new prompts")
+    dynamic_sampling: bool = flag(False, "[DAPO] replace zero-variance groups with groups for new prompts")
     max_sampling_rounds: int = flag(3, "[DAPO] the most rollouts sampled for one update")
 
     # 3. Rewards
@@ -125,7 +125,7 @@ class Config(settings.Settings):
     kl_coef: float = flag(0.04, "the weight of the KL penalty; at 0, training needs no reference")
     kl_in: Literal["loss", "reward"] = flag("loss", "[GRPO, RLOO] where the KL is penalised")
     overlong_buffer: int = flag(None, "[DAPO] tokens with a length penalty; if unset, T/5 under dapo, else 0")
-    mask_truncated: bool = flag(False, "[DAPO] do not train on responses that were cut off")
+    mask_truncated: bool = flag(False, "[DAPO] do not train on truncated responses")
 
     # 4. Advantages
     baseline: Literal["mean", "leave_one_out", "none"] = flag("mean", "[GRPO, RLOO] what a reward is compared with")
@@ -144,8 +144,8 @@ class Config(settings.Settings):
     kl_bias_correction: bool = flag(False, "[TRL] correct the gradient of the KL in the loss")
     entropy_coef: float = flag(0.0, "the weight of the entropy bonus")
     sampler_ratio_cap: float = flag(0.0, "correct for another sampler, with weights up to this; 0 for no correction")
-    learning_rate: float = flag(1e-5, "Adam's rate at the first update")
-    anneal_lr: bool = flag(False, "lower the rate in a straight line towards 0")
+    learning_rate: float = flag(1e-5, "Adam's learning rate at the first update")
+    anneal_lr: bool = flag(False, "lower the learning rate in a straight line towards 0")
     adam_eps: float = flag(1e-8, "Adam's epsilon")
     weight_decay: float = flag(0.0, "AdamW's weight decay")
     max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 for no clipping")
@@ -304,7 +304,7 @@ class Run:
 def next_groups(run: Run) -> list[Example]:
     """Take B / G prompts and repeat each G times. A group's rows stay next to each other throughout."""
     cfg = run.cfg
-    if cfg.replay:  # A recording already has every row.
+    if cfg.replay:  # Stored samples already have every row.
         return next_prompts(run, cfg.batch_size)
     prompts = next_prompts(run, cfg.batch_size // cfg.num_generations)
     return [example for example in prompts for _ in range(cfg.num_generations)]
@@ -421,7 +421,7 @@ def log_softmax(cfg: Config, logits: Tensor) -> Tensor:
 
 
 def policy_forward(run: Run, model: Model, batch: Rollout) -> tuple[Tensor, Tensor]:
-    """Return log pi of the trained tokens [B, T], and log pi of all the choices that there were at them [N, V]."""
+    """Return log pi of the trained tokens [B, T], and log pi of the whole vocabulary at each of them [N, V]."""
     width = rollouts.longest(batch.mask)  # Later columns are unused, and need not go through the model.
     inputs = model_inputs(run, model, batch, width)
     logits, _, _ = models.predict(model, inputs, batch.mask[:, :width])  # [N, V]
@@ -444,7 +444,7 @@ def score(run: Run, rollout: Rollout) -> Rollout:
 
 
 def replace_tied_groups(run: Run, rollout: Rollout, update: int) -> Rollout:
-    """Under dynamic sampling, swap the groups whose scores are all equal for new ones."""
+    """Under dynamic sampling, replace the zero-variance groups: those whose scores are all equal, or tied."""
     # [DAPO] If a group's answers are all correct or all wrong, no score beats another, so the scores teach nothing.
     # That happens more often as the policy improves. Dynamic sampling tries new prompts until the batch is full of
     # untied groups. The rounds are limited, because on a solved or hopeless task they would never end.
@@ -472,7 +472,7 @@ def assign_rewards(run: Run, rollout: Rollout) -> Rollout:
         rollout = rollout.with_columns(logprobs=logprobs_under(run, run.policy, rollout))
     if is_tied(rewards.view(-1, cfg.num_generations)).all():
         console.warn(run, "Every group in a rollout was tied, so it taught nothing. Is the task too hard or too easy?")
-    # [DAPO] A response that is cut off at the limit is simply marked wrong, and the policy cannot tell why. A penalty
+    # [DAPO] A response that is truncated at the limit is simply marked wrong, and the policy cannot tell why. A penalty
     # that grows from 0 to 1 over the last `overlong_buffer` tokens teaches it to finish in time.
     if cfg.overlong_buffer:
         written = rollouts.policy_tokens(rollout, rollout.lengths).sum(1)
@@ -491,7 +491,7 @@ def assign_rewards(run: Run, rollout: Rollout) -> Rollout:
             rewards = rewards - cfg.kl_coef * kl
 
     # Having no score is not the same as scoring 0, so such a response is masked whole.
-    # [DAPO] One that was cut off may be masked too, as its reasoning could be sound. Its reward still lowers its
+    # [DAPO] One that was truncated may be masked too, as its reasoning could be sound. Its reward still lowers its
     # group's mean, and so raises the advantages of the responses that finished.
     trained = ~rewards.isnan()
     if cfg.mask_truncated:
@@ -638,7 +638,7 @@ def sampler_weights(cfg: Config, batch: Rollout) -> Tensor:
 def learning_rate_at(cfg: Config, update: int) -> float:
     if not cfg.anneal_lr:
         return cfg.learning_rate
-    # [G5] The rate falls in a straight line, so that the policy settles. At the last update it is small, but not 0.
+    # [G5] The learning rate falls linearly, so that the policy settles. At the last update it is small, but not 0.
     require(1 <= update <= cfg.num_updates, f"Update {update} needs a larger num_updates.")
     return cfg.learning_rate * (1 - (update - 1) / cfg.num_updates)
 

@@ -149,13 +149,13 @@ class Config(settings.Settings):
     # 5. Optimisation
     num_epochs: int = flag(1, "[P7] passes over a rollout")
     num_mini_batches: int = flag(2, "[P7] optimiser steps in a pass")
-    cliprange: float = flag(0.2, "stop pushing a probability that has changed by this share")
+    cliprange: float = flag(0.2, "stop pushing a probability that has changed by this fraction")
     cliprange_value: float = flag(0.2, "[P10] how far a value is pushed in one update")
     vf_coef: float = flag(0.1, "the weight of the critic's loss")
     entropy_coef: float = flag(0.0, "the weight of the entropy bonus")
     sampler_ratio_cap: float = flag(0.0, "correct for another sampler, with weights up to this; 0 for no correction")
-    learning_rate: float = flag(1e-4, "Adam's rate at the first update")
-    anneal_lr: bool = flag(True, "[G5] lower the rate in a straight line towards 0")
+    learning_rate: float = flag(1e-4, "Adam's learning rate at the first update")
+    anneal_lr: bool = flag(True, "[G5] lower the learning rate in a straight line towards 0")
     adam: Literal["tensorflow", "pytorch"] = flag("tensorflow", "[Adam] where epsilon is added")
     adam_eps: float = flag(1e-5, "[Adam] epsilon")
     weight_decay: float = flag(0.0, "AdamW's weight decay")
@@ -598,7 +598,7 @@ def estimate_advantages(cfg: Config, rollout: Rollout) -> Rollout:
     #
     #     r / std + mean * (1 - 1 / std)
     #
-    # The second term is paid once for each token. If responses are trained to different lengths, it is a hidden
+    # The second term is added once for each token. If responses are trained to different lengths, it is a hidden
     # bonus or penalty for length. OpenAI trained all T tokens of every response, and so was not affected.
     rewards = rollout.rewards
     if cfg.whiten_rewards in (True, None):  # It is None if `cfg` is your own object, and not the run's.
@@ -720,7 +720,7 @@ def sampler_weights(cfg: Config, batch: Rollout) -> Tensor:
 def learning_rate_at(cfg: Config, update: int) -> float:
     if not cfg.anneal_lr:
         return cfg.learning_rate
-    # [G5] The rate falls in a straight line, so that the policy settles. At the last update it is small, but not 0.
+    # [G5] The learning rate falls linearly, so that the policy settles. At the last update it is small, but not 0.
     require(1 <= update <= cfg.num_updates, f"Update {update} needs a larger num_updates.")
     return cfg.learning_rate * (1 - (update - 1) / cfg.num_updates)
 
@@ -754,7 +754,7 @@ def estimate_kl(log_ratio: Tensor, estimator: str) -> Tensor:
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float, mask: Tensor | None = None) -> Tensor:
     """Return advantages [B, T] by generalised advantage estimation, passing over places where `mask` is false."""
     # Before token t the critic expected value[t]. After it, we have reward[t] and expect value[t+1] more. The
-    # difference is the temporal-difference (TD) error. A token's advantage is its own TD error, plus a fading share
+    # difference is the temporal-difference (TD) error. A token's advantage is its own TD error, plus a fading part
     # of the later ones:
     #
     #     td_error[t]  = reward[t] + gamma * value[t+1] - value[t]
@@ -833,7 +833,7 @@ def setup(
 ) -> Run:
     """Check the settings, and load the data and the models. Nothing is written."""
     settings.check_config(cfg, positive="normalize_samples")
-    # One update can cut the KL coefficient by a share of 0.2 * batch_size / kl_horizon, which must be less than all.
+    # One update can cut the KL coefficient by a fraction 0.2 * batch_size / kl_horizon, which must be less than all.
     require(not cfg.kl_target or cfg.batch_size < 5 * cfg.kl_horizon, "--kl_horizon must exceed --batch_size / 5.")
     cfg, task = runs.read_task(cfg, builtin_dataset, reward_funcs, dataset, model, tokenizer, environment)
     cfg = choose_settings(cfg, task)

@@ -7,19 +7,19 @@ Part 1 is ready-made reward functions, under TRL's names. Import them, or name t
 Those that begin with `get_` take settings and return a reward function, so they are for importing.
 
 Part 2 is for qualities that no rule can check. People cannot put a steady number on a text, but they can
-say which of a few texts is best. A reward model learns the numbers that would explain those choices:
+say which of a few texts is best. A reward model learns the numbers that would explain those preferences:
 
     1. build       Take a language model, and replace its output layer with a head that gives one number.
     2. normalize   Scale the numbers to mean 0 and standard deviation 1.
     3. fit         Treat the scores of a prompt's responses as logits, and the choice as the right class.
-    4. normalize   Again, since choices fix only the differences between scores.
+    4. normalize   Again, since preferences fix only the differences between scores.
 
 Shapes:  B comparisons    K responses in a comparison    D hidden size
 
 Tags such as [R3] follow "The N Implementation Details of RLHF with PPO" (Huang, Liu and von Werra).
 [N+15] is detail 15 of its sequel, arXiv 2403.17031.
 
-    python rewards.py --output_dir runs/rm   # learn from choices that a sentiment classifier makes
+    python rewards.py --output_dir runs/rm   # learn the preferences of a sentiment classifier
     python ppo.py --reward_funcs runs/rm     # then train a policy against what was learned
 """
 
@@ -118,9 +118,9 @@ def _cosine_scaled_reward(
 
 
 def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> Callable:
-    """Return a penalty in proportion to the share of token n-grams that are repeats (arXiv 2502.03373).
+    """Return a penalty in proportion to the fraction of token n-grams that are repeats (arXiv 2502.03373).
 
-    Wherever length is paid for, saying the same thing again is the cheapest way to earn it.
+    Wherever length is rewarded, saying the same thing again is the cheapest way to earn it.
     """
     require(max_penalty <= 0, f"max_penalty is added to the reward, so it must be 0 or less, not {max_penalty}.")
     return _bind(_repetition_penalty_reward, ngram_size, max_penalty)
@@ -198,7 +198,7 @@ class Config(settings.Settings):
     model: str = flag("distilbert/distilgpt2", "the causal language model to start from, usually the policy")
 
     # Comparisons
-    dataset: str | None = flag(None, "a file, a data set folder or a hub name; without one, model-labelled choices")
+    dataset: str | None = flag(None, "a file, a data set folder or a hub name; without one, model-labelled rows")
     dataset_config: str | None = flag(None, "the data set's configuration")
     dataset_split: str = flag("train", "the data set's split")
     prompt_column: str = flag("prompt", "the column that holds text or chat messages")
@@ -208,7 +208,7 @@ class Config(settings.Settings):
     append_eos: bool = flag(True, "[N+3] end each response that is given as text with EOS")
     eval_size: int = flag(128, "prompts held out, at most a fifth of them")
 
-    # Samples from the model, for normalising and for model-labelled choices
+    # Samples from the model, for normalising and for model-labelled comparisons
     response_length: int | None = flag(None, "tokens in a sample; if unset, the data's median, or 12 without data")
     temperature: float = flag(0.7, "the temperature that the policy will sample at")
     prompt_prefix: str = flag("", "[G1] text that the policy sees before the prompt, and the reward model does not")
@@ -228,8 +228,8 @@ class Config(settings.Settings):
     num_epochs: int = flag(1, "[G5] passes over the comparisons")
     batch_size: int = flag(8, "B, the comparisons in one step")
     micro_batch_size: int = flag(4, "comparisons in memory at once")
-    learning_rate: float = flag(1e-4, "Adam's rate at the first step")
-    lr_schedule: Literal["linear", "cosine", "constant"] = flag("linear", "[G5, N+10] how the rate falls towards 0")
+    learning_rate: float = flag(1e-4, "Adam's learning rate at the first step")
+    lr_schedule: Literal["linear", "cosine", "constant"] = flag("linear", "[G5, N+10] how the learning rate falls")
     adam: Literal["tensorflow", "pytorch"] = flag("tensorflow", "[Adam] where epsilon enters the step")
     adam_eps: float = flag(1e-5, "[Adam] epsilon")
     weight_decay: float = flag(0.0, "AdamW's weight decay")
@@ -364,7 +364,7 @@ def fit(run: Run) -> list[dict[str, float]]:
         norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
         require(norm.isfinite(), f"The gradient is not finite at step {step}. Lower --learning_rate.")
 
-        # [G5] The rate falls towards 0, so the last few batches cannot undo what all the others taught.
+        # [G5] The learning rate falls towards 0, so the last few batches cannot undo what all the others taught.
         group = optimizer.param_groups[0]
         done = (step - 1) / len(batches)
         decay = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}[cfg.lr_schedule]
@@ -383,7 +383,7 @@ def fit(run: Run) -> list[dict[str, float]]:
 
 @torch.no_grad()
 def evaluate(run: Run) -> dict[str, Any]:
-    """Say how often the held-out choices are predicted, beside two ways of predicting them without reading."""
+    """Say how often the held-out labels are predicted, beside two ways of predicting them without reading."""
     right = []
     chance = []
     longer = []
@@ -589,8 +589,8 @@ def save(run: Run, folder: Path, metrics: list[dict], results: dict[str, float],
 
     safe_writing.fill_folder(folder, write)
     if results:
-        figures = "accuracy {accuracy:.3f}, chance {chance:.3f}, longer wins {longer_wins:.3f}".format(**results)
-        console.say(f"On {len(run.eval_set)} held-out comparisons, {labels}: {figures}")
+        summary = "accuracy {accuracy:.3f}, chance {chance:.3f}, longer wins {longer_wins:.3f}".format(**results)
+        console.say(f"On {len(run.eval_set)} held-out comparisons, {labels}: {summary}")
     words = ["python", "ppo.py", "--model", run.cfg.model, "--reward_funcs", folder]
     words += ["--preset", run.cfg.preset] if run.cfg.preset != "openai2019" else []  # That one stops at a full stop.
     words += ["--dataset", run.cfg.dataset] if run.cfg.dataset else []

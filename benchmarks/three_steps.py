@@ -1,4 +1,4 @@
-"""Judge the models of the README's three commands on openings that no script uses, and that nothing was tuned on.
+"""Judge the models of examples/three_steps.sh on openings that no script uses, and that nothing was tuned on.
 
     python benchmarks/three_steps.py runs/sft runs/ppo
 

@@ -3,14 +3,14 @@
     python benchmarks/turn_credit.py
 
 An episode has six turns of one token. The policy earns 1 for each in which it repeats the letter that it was just
-shown, so the best share of right turns is 1, and chance is 1/8. The policy is a tiny random model. The recipe is the
-one in docs/changing.md. Each way of paying gets the best of four learning rates, by its mean over three seeds.
+shown, so the best share of right turns is 1, and chance is 1/8. The policy is a tiny random model. The code is in
+examples/reward_for_each_turn.py. Each method gets the best of four learning rates, by its mean over three seeds.
 """
 
 import contextlib
 import io
 import itertools
-import re
+import runpy
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -56,8 +56,7 @@ def learning_curve(script: Any, each_turn: bool, rate: float, seed: int) -> list
 
     with patch.dict(vars(ppo)), patch.dict(vars(grpo)):  # The recipe's replacements last only for this run.
         if each_turn:
-            page = (Path(__file__).resolve().parent.parent / "docs/changing.md").read_text("utf-8")
-            exec(re.findall(r"## A reward for each turn.*?```python\n(.*?)```", page, re.DOTALL)[0], {})
+            runpy.run_path(str(Path(__file__).resolve().parent.parent / "examples/reward_for_each_turn.py"))
         updates = range(1, UPDATES + 1)
         return [script.one_update(run, update)[1]["rewards/right_turns/mean"] / TURNS for update in updates]
 

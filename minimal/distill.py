@@ -245,7 +245,7 @@ def last_number(text: str) -> float | None:
 
 
 def evaluate(cfg: Config, policy: Model, tokenizer: Tokenizer, title: str) -> dict:
-    """Print and return figures and samples for the test prompts. Always read the samples too."""
+    """Print and return metrics and samples for the test prompts. Always read the samples too."""
     _, _, tests = task()
     _, _, responses = sample(cfg, policy, tokenizer, list(tests))
     kept, _ = find_stops(tokenizer, responses, policy)

@@ -52,7 +52,7 @@ Shapes:  B comparisons    L tokens of prompt and response    T the last of those
     python minimal/dpo.py --beta 1               # the same, held closer to the reference
     python minimal/dpo.py --dataset mine.jsonl   # with `prompt`, `chosen` and `rejected`
 
-Only --dataset needs the project to be installed. docs/data.md lists the layouts that it reads.
+Only --dataset needs the project to be installed. docs/usage.md lists the layouts that it reads.
 """
 
 import functools

@@ -37,7 +37,7 @@ PPO". Their letters are not the shapes. You do not need the post to read this fi
     python minimal/grpo.py --kl_coef 0   # the same, with one detail changed
     python minimal/grpo.py --dataset mine.csv   # with `prompt`, and a number as `solution`
 
-Only --dataset needs the project to be installed. docs/data.md lists the layouts that it reads.
+Only --dataset needs the project to be installed. docs/usage.md lists the layouts that it reads.
 """
 
 import json
@@ -84,7 +84,7 @@ class Config:
 
 
 def train(cfg: Config, policy: Model, reference: Model, tokenizer: Tokenizer) -> list[dict]:
-    """Train the policy in place, and return each update's figures."""
+    """Train the policy in place, and return each update's metrics."""
     # [P4] Eval mode turns dropout off, and leaves gradients on. We compare two passes over the
     # same tokens to see how far the policy has moved, and would take dropout's noise for a move.
     policy.eval()
@@ -151,8 +151,8 @@ def train(cfg: Config, policy: Model, reference: Model, tokenizer: Tokenizer) ->
         mean_kl = ((old_logprobs - ref_logprobs) * mask).sum(1).mean().item()
         # Watch the score and the KL. The loss says little: at a rollout's first step every ratio
         # is 1 and each group's advantages cancel, so it is near 0 although its gradient is not.
-        figures = {"objective/score": scores.mean().item(), "objective/kl": mean_kl}
-        history.append({"update": update + 1} | figures)
+        metrics = {"objective/score": scores.mean().item(), "objective/kl": mean_kl}
+        history.append({"update": update + 1} | metrics)
         progress.set_postfix(score=f"{scores.mean():.2f}", kl=f"{mean_kl:.2f}", refresh=False)
     return history
 
@@ -314,7 +314,7 @@ def reward(prompts: list, completions: list[str], completion_ids: list[list[int]
     # By custom this is called a reward function, though the KL penalty is not yet in its number.
     # It can be any Python code, since no gradient passes through it.
     # 1 if the response's last number is the solution, and otherwise 0. The policy learns whatever
-    # is really paid for: if any number in the response could match, it would learn to list numbers.
+    # is really rewarded: if any number in the response could match, it would learn to list numbers.
     solutions = [float(SOLUTIONS[prompt]) for prompt in prompts]
     return [float(last_number(text) == x) for text, x in zip(completions, solutions, strict=True)]
 

@@ -41,7 +41,7 @@ with PPO". Their letters are not the shapes. You do not need the post to read th
     python minimal/ppo.py --generate_past_stop false   # the same, with one detail changed
     python minimal/ppo.py --dataset mine.jsonl --reward_funcs runs/rm   # with a `prompt` column
 
-Only --dataset needs the project to be installed. docs/data.md lists the layouts that it reads.
+Only --dataset needs the project to be installed. docs/usage.md lists the layouts that it reads.
 """
 
 import functools
@@ -123,7 +123,7 @@ class Config:
 def train(
     cfg: Config, policy: Model, reference: Model, tokenizer: Tokenizer, train_prompts: Sequence = ()
 ) -> list[dict]:
-    """Train the policy in place, and return each update's figures."""
+    """Train the policy in place, and return each update's metrics."""
     train_prompts = train_prompts or PROMPTS
     # [P4] Eval mode turns dropout off, and leaves gradients on. PPO compares two passes over the
     # same tokens to see how far the policy has moved, and would take dropout's noise for a move.
@@ -263,8 +263,8 @@ def train(
             error = min(max(mean_kl / cfg.kl_target - 1, -0.2), 0.2)
             kl_coef *= 1 + error * cfg.batch_size / cfg.kl_horizon
         # Watch the score and the KL. The loss says little, as its targets change with each rollout.
-        figures = {"objective/score": scores.mean().item(), "objective/kl": mean_kl}
-        history.append({"update": update + 1} | figures)
+        metrics = {"objective/score": scores.mean().item(), "objective/kl": mean_kl}
+        history.append({"update": update + 1} | metrics)
         progress.set_postfix(score=f"{scores.mean():.2f}", kl=f"{mean_kl:.2f}", refresh=False)
     policy.eval()
     return history
@@ -406,7 +406,7 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
     """Return advantages [B, T] by generalised advantage estimation (GAE)."""
     # Before token t the critic expected value[t]. After it, we have reward[t] and expect value[t+1]
     # more. The difference is the temporal-difference (TD) error. A token's advantage is its own TD
-    # error, plus a fading share of the later ones:
+    # error, plus a fading part of the later ones:
     #
     #     td_error[t]  = reward[t] + gamma * value[t+1] - value[t]
     #     advantage[t] = td_error[t] + gamma * lam * advantage[t+1]
@@ -442,7 +442,9 @@ def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip
     #     positive advantage   pushed up                 left alone
     #     negative advantage   left alone                pushed down
     #
-    # Staying near pi_old, the policy that wrote the samples, is what "proximal" means.
+    # This is minus the paper's clipped surrogate objective. Staying near pi_old, the policy that
+    # wrote the samples, is what "proximal" means. The clip discourages a large move, and does not
+    # prevent one: with too high a learning rate, a run still collapses.
     clipped = -advantages * ratio.clamp(1 - clip, 1 + clip)
     return torch.maximum(plain, clipped)
 
@@ -497,7 +499,7 @@ def classifier() -> transformers.Pipeline:
     # It is small enough for the CPU. A long text keeps its end, where the response is.
     reader = transformers.AutoTokenizer.from_pretrained(name, truncation_side="left")
     options = {"top_k": None, "function_to_apply": "none", "batch_size": 32, "truncation": True}
-    return transformers.pipeline("sentiment-analysis", name, None, reader, device=-1, **options)
+    return transformers.pipeline("sentiment-analysis", name, tokenizer=reader, device=-1, **options)
 
 
 # ---- Your own reward model -----------------------------------------------------------------------
@@ -589,6 +591,7 @@ def write_log(path: Path, rows: list[dict]) -> None:
 
 
 def main() -> None:
+    # Your own data brings other defaults. We read the flags again, so that they win over those too.
     cfg = parse_flags(**OWN_TASK) if parse_flags().dataset else parse_flags()
     folder = make_folder(cfg, "ppo")
     transformers.set_seed(cfg.seed)

@@ -30,7 +30,7 @@ Shapes:  B comparisons    L tokens of prompt and response    D hidden size
     python minimal/reward_model.py --dataset mine.jsonl   # with `prompt`, `chosen` and `rejected`
     python minimal/ppo.py --reward_funcs runs/rm
 
-Only --dataset needs the project to be installed. docs/data.md lists the layouts that it reads.
+Only --dataset needs the project to be installed. docs/usage.md lists the layouts that it reads.
 """
 
 import functools
@@ -263,7 +263,7 @@ def hold_out(tokenizer: Tokenizer, texts: list[tuple]) -> tuple[list[tuple], lis
 
 
 def evaluate(cfg: Config, model: Model, tokenizer: Tokenizer, rows: list, title: str) -> dict:
-    """Print and return how often held-out choices are predicted, and some scored examples."""
+    """Print and return how often held-out labels are predicted, and some scored examples."""
     # These are the policy's responses before PPO. It will go on to others, and seek out any that
     # the model scores too highly. That is called reward hacking, and no accuracy rules it out.
     chosen, rejected = all_scores(cfg, model, rows) + getattr(model.config, "score_offset", 0.0)

@@ -27,7 +27,7 @@ Shapes:  B demonstrations    L tokens of prompt and response    T the last of th
     python minimal/sft.py --output_dir runs/sft
     python minimal/sft.py --dataset mine.jsonl   # with `prompt` and `completion`, or `messages`
 
-Only --dataset needs the project to be installed. docs/data.md lists the layouts that it reads.
+Only --dataset needs the project to be installed. docs/usage.md lists the layouts that it reads.
 """
 
 import json

@@ -14,7 +14,7 @@ takes over and writes the result. Then the policy goes on:
     policy                               so 2726        and then a new line, which ends it
 
 All that follows the prompt is one episode, and each stretch that the policy writes is a turn. The
-score is 1 if the last turn gives the right answer. Nothing pays for calling the tool as such.
+score is 1 if the last turn gives the right answer. Nothing rewards calling the tool as such.
 
 The method is group relative policy optimisation (GRPO), which minimal/grpo.py explains at more
 length. We sample several episodes for each prompt, and call them a group. An episode's advantage A
@@ -82,7 +82,7 @@ class Config:
 
 
 def train(cfg: Config, policy: Model, reference: Model, tokenizer: Tokenizer) -> list[dict]:
-    """Train in place, and return each update's figures. The reference is a frozen copy."""
+    """Train in place, and return each update's metrics. The reference is a frozen copy."""
     # [P4] Eval mode turns dropout off, and leaves gradients on. We compare two passes over the
     # same tokens to see how far the policy has moved, and would take dropout's noise for a move.
     policy.eval()
@@ -152,8 +152,8 @@ def train(cfg: Config, policy: Model, reference: Model, tokenizer: Tokenizer) ->
 
         # Watch the score and the KL. The loss says little, since each group's advantages cancel.
         mean_kl = ((old_logprobs - ref_logprobs) * mask).sum(1).mean().item()
-        figures = {"objective/score": scores.mean().item(), "objective/kl": mean_kl}
-        history.append({"update": update + 1} | figures)
+        metrics = {"objective/score": scores.mean().item(), "objective/kl": mean_kl}
+        history.append({"update": update + 1} | metrics)
         progress.set_postfix(score=f"{scores.mean():.2f}", kl=f"{mean_kl:.2f}", refresh=False)
     return history
 
@@ -236,7 +236,7 @@ def end_ids(tokenizer: Tokenizer, policy: Model | None) -> list[int]:
 
 def score(tokenizer: Tokenizer, solutions: list, responses: Tensor, mask: Tensor) -> Tensor:
     """Return what `reward` gives each episode [B]. The only text that it sees is the last turn."""
-    # The tool's reply holds the right number. If that were graded, the policy would be paid for
+    # The tool's reply holds the right number. If that were graded, the policy would be rewarded for
     # calling the tool, whatever it said afterwards.
     #
     #     mask      1  1  1  0  0  1  1  0  0
@@ -379,7 +379,7 @@ def last_number(text: str) -> float | None:
 
 
 def evaluate(cfg: Config, policy: Model, tokenizer: Tokenizer, title: str) -> dict:
-    """Print and return figures and samples for held-out problems. Always read the samples too."""
+    """Print and return metrics and samples for held-out problems. Always read the samples too."""
     _, held_out = task()
     prompts = [prompt for prompt, _ in held_out]
     _, _, responses, mask = sample(cfg, policy, tokenizer, prompts)

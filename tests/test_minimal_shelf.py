@@ -247,8 +247,8 @@ def test_an_edit_to_one_function_gives_distillation_the_users_task(command, tiny
     assert divergence(last, target, "reverse").mean() < 0.7 * divergence(first, target, "reverse").mean()
 
 
-def test_the_three_commands_of_the_readme_chain(command, speller, tmp_path, capsys):
-    block = re.search(r"```bash\n(python minimal/sft\.py.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
+def test_the_three_steps_of_the_example_chain(command, speller, tmp_path, capsys):
+    block = (ROOT / "examples/three_steps.sh").read_text("utf-8").split("set -e\n")[1]
     lines = [line.split("#")[0].split() for line in block.replace("\\\n", "").splitlines()]
     assert [words[1] for words in lines] == [f"minimal/{name}.py" for name in NAMES[:3]]
     command("sft", *lines[0][2:], model=speller, num_updates=2)

@@ -138,7 +138,7 @@ def test_a_contest_shows_each_way_at_its_own_best_rate(capsys):
 
 def test_the_syllabus_and_the_notebooks_have_one_order():
     names = [path.name for path in PATHS]
-    syllabus = (ROOT / "docs/syllabus.md").read_text("utf-8")
+    syllabus = (ROOT / "docs/course.md").read_text("utf-8")
     assert list(dict.fromkeys(re.findall(r"\w+\.ipynb", syllabus))) == names
     for path, following in zip(PATHS, names[1:], strict=False):
         assert f"({following})" in nbformat.read(path, 4).cells[-1].source

@@ -112,7 +112,7 @@ def test_the_short_scripts_give_the_numbers_of_435035e():
 @pytest.mark.parametrize("release", ["435035e", "6bdc29f"])
 def test_the_functions_that_the_manual_names_take_the_same_arguments(script, release):
     released = json.loads(Path(release, "expected.json").read_text())[script.__name__]
-    stable = (ROOT / "docs/interface.md").read_text("utf-8").split("## Stable names")[1].split("\n## ")[0]
+    stable = (ROOT / "docs/changing.md").read_text("utf-8").split("## Stable names")[1].split("\n## ")[0]
     names = [name for name in released if f"`{name}`" in stable]
     assert names
     for name in names:

@@ -3,7 +3,7 @@
 python tools/run_notebooks.py        # all of them
 python tools/run_notebooks.py 1 6b   # those with these numbers
 
-It prints the processor time of each, which is what docs/syllabus.md gives. A notebook that fails is left as it was.
+It prints the processor time of each, which is what docs/course.md gives. A notebook that fails is left as it was.
 Afterwards, look at each plot and read the text beside it, because no test knows whether the two agree.
 """
 

@@ -1,6 +1,6 @@
 """Finding the prompt and the responses in a row, in the layouts that data sets are published in.
 
-Nothing here needs a tokenizer. docs/data.md lists the layouts.
+Nothing here needs a tokenizer. docs/usage.md lists the layouts.
 """
 
 import copy

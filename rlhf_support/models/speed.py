@@ -1,6 +1,6 @@
 """Tricks that change no result.
 
-Here and elsewhere, "without it" is measured by benchmarks/tricks.py. docs/speed.md has the method.
+Here and elsewhere, "without it" is measured by benchmarks/tricks.py. docs/results.md has the method.
 """
 
 import ctypes

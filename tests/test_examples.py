@@ -1,4 +1,4 @@
-"""Each recipe of docs/changing.md, applied as it is printed, has the effect that it claims."""
+"""Each patch and small program in examples/ has the effect that it claims."""
 
 import asyncio
 import math
@@ -35,23 +35,24 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import grpo
 import ppo
+from rlhf_support.models.processes import step_if_finite
 
 PAGE = (ROOT / "docs/changing.md").read_text("utf-8")
-SECTIONS = dict(section.split("\n", 1) for section in PAGE.split("\n## ")[1:])
 
 
-def block(title):
-    return re.search(r"```\w+\n(.*?)```", SECTIONS[title], re.S)[1]
+def example(name):
+    return (ROOT / "examples" / name).read_text("utf-8")
 
 
 @pytest.fixture
 def edited(monkeypatch, tmp_path):
-    """edited(title) is the script after `git apply` of that recipe's diff."""
+    """edited(title) is the script after `git apply` of that patch."""
 
     def apply(title):
-        name = re.match(r"--- a/(.*)", block(title))[1]
+        diff = example(f"{title}.patch")
+        name = re.search(r"--- a/(.*)", diff)[1]
         path = Path(shutil.copy(ROOT / name, tmp_path))
-        subprocess.run(["git", "apply"], input=block(title).encode(), cwd=tmp_path, check=True)
+        subprocess.run(["git", "apply"], input=diff.encode(), cwd=tmp_path, check=True)
         module = types.ModuleType(path.stem)
         with monkeypatch.context() as patch:  # A dataclass looks its module up while it is being made.
             patch.setitem(sys.modules, path.stem, module)
@@ -63,7 +64,7 @@ def edited(monkeypatch, tmp_path):
 
 def run_recipe(title, *changes):
     """Run a recipe, with each (old, new) changed to suit a tiny model, and return its variables."""
-    code = block(title)
+    code = example(f"{title}.py")
     for old, new in changes:
         assert code.count(old) == 1, old
         code = code.replace(old, new)
@@ -71,8 +72,29 @@ def run_recipe(title, *changes):
     return names
 
 
+def test_the_manual_lists_every_example():
+    names = [path.name for path in ROOT.glob("examples/[a-z]*")]
+    assert len(names) > 20 and [name for name in names if f"(../examples/{name})" not in PAGE] == []
+
+
+@pytest.mark.parametrize("title", ["own_loop", "own_sampler", "own_reward_model"])
+def test_the_plain_programs_train(title, tiny_defaults, monkeypatch):
+    steps = []
+    monkeypatch.setattr("rlhf_support.models.step_if_finite", lambda run: steps.append(step_if_finite(run)) or 0.0)
+    run_recipe(title)
+    assert steps and all(map(math.isfinite, steps))
+
+
+def test_the_smallest_environment_runs_by_its_own_command(tiny_defaults):
+    shutil.copytree(ROOT / "examples", "examples")
+    Path("words.jsonl").write_text('{"prompt": "w7", "solution": "w8"}')
+    words = shlex.split(re.search(r'python grpo.py(.*?)"""', example("reverser.py"), re.S)[1].replace("\\\n", ""))
+    run = grpo.train(grpo.parse_args([*words, "--num_updates", "1"]))
+    assert run.environment(["So <call>abc</call>", "cba"]) == [" cba;", None] and run.updates_done == 1
+
+
 def test_the_map_names_functions_that_exist():
-    rows = [line.split("|") for line in SECTIONS["A map of one update"].splitlines() if line.startswith("| ")][1:]
+    rows = [line.split("|") for line in PAGE.split("## Examples")[0].splitlines() if line.startswith("| ")][1:]
     assert len(rows) > 10
     for _, _, _, in_ppo, in_grpo, _ in rows:
         for script, cell in (ppo, in_ppo), (grpo, in_grpo.replace("the same", in_ppo)):
@@ -80,14 +102,14 @@ def test_the_map_names_functions_that_exist():
 
 
 def test_a_new_grpo_variant(edited):
-    script = edited("A new GRPO variant")
+    script = edited("median_baseline")
     rollout = script.Rollout(rewards=torch.tensor([0.0, 1, 3, 100]))
     advantages = script.estimate_advantages(script.parse_args(["--preset", "median"]), rollout).advantages
     assert advantages.tolist() == [-2, -1, 1, 98]
 
 
 def test_rewards_for_single_tokens(edited, tiny):
-    script, rollouts = edited("Rewards for single tokens"), []
+    script, rollouts = edited("token_rewards"), []
     for module in script, ppo:
         run = start(module, tiny(), whiten_rewards=False, whiten_advantages=False, lam=1.0)
         rollouts.append(prepare(module, run, given(module, run, [[6]], [[7, 8, 7, 7, 9, 8]])))
@@ -97,7 +119,7 @@ def test_rewards_for_single_tokens(edited, tiny):
 
 
 def test_top_p_sampling(edited, tiny):
-    script = edited("Top-p sampling")
+    script = edited("top_p")
     run = start(script, tiny(), top_p=0.5, temperature=0.8, batch_size=32, num_epochs=2, learning_rate=1e-2)
     rollout = draw_rollout(script, run)
     for example, ids, logprobs, n in zip(*map(vars(rollout).get, ["examples", "response_ids", "logprobs", "lengths"])):  # noqa: B905
@@ -116,13 +138,13 @@ def test_scaling_each_reward_on_its_own(edited, tiny):
         run = start(module, tiny(), [toy_reward, first_token])
         return prepare(module, run, draw_rollout(module, run)).advantages
 
-    script = edited("Scaling each reward on its own")
+    script = edited("scale_each_reward")
     torch.testing.assert_close(advantages(script, 1), advantages(script, 1000), atol=1e-3, rtol=0)
     assert (advantages(script, 1000) - advantages(grpo, 1000)).abs().max() > 0.3
 
 
 def test_a_reference_that_follows_the_policy(edited, tiny, tmp_path):
-    script = edited("A reference that follows the policy")
+    script = edited("moving_reference")
 
     def train(folder, num_updates):
         cfg = small(script, tiny(), num_updates=num_updates, anneal_lr=False, output_dir=str(folder), resume=True)
@@ -135,7 +157,7 @@ def test_a_reference_that_follows_the_policy(edited, tiny, tmp_path):
 
 
 def test_best_of_n(tiny_defaults):
-    exec(block("Best-of-n"), names := {})
+    names = run_recipe("best_of_n")
     groups = names["rollout"].scores.view(-1, 16)
     assert names["best"].examples == names["run"].eval_set
     assert names["best"].scores.equal(groups.amax(1)) and (groups.amax(1) > groups.mean(1)).any()
@@ -145,7 +167,7 @@ def test_lora(tiny_defaults, tiny, monkeypatch):
     import peft
 
     monkeypatch.setattr("rewards.accuracy_reward", toy_reward)  # A random model gets no sum right.
-    exec(block("LoRA"), names := {})
+    names = run_recipe("lora")
     saved = peft.AutoPeftModelForCausalLM.from_pretrained("runs/lora/model")
     ids, base = torch.tensor([[6, 7, 8]]), start(grpo, tiny("llama")).policy
     torch.testing.assert_close(saved(ids).logits, names["run"].policy(ids).logits)
@@ -155,7 +177,7 @@ def test_lora(tiny_defaults, tiny, monkeypatch):
 
 def test_a_tool(speller, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run = run_recipe("A tool", ("num_updates=7", f"num_updates=1, model={speller!r}"))["run"]
+    run = run_recipe("calculator", ("num_updates=7", f"num_updates=1, model={speller!r}"))["run"]
     example = run.eval_set[0]
     call, product = "[" + re.findall(r"\d+\*\d+", example.prompt)[-1] + "]", example.columns["solution"]
     for last_turn, score in (f"{product}\n", 1), ("no\n", 0):
@@ -165,7 +187,7 @@ def test_a_tool(speller, tmp_path, monkeypatch):
 
 
 def test_an_environment_with_state(tiny_defaults, monkeypatch):
-    names = run_recipe("An environment with state", ("response_length=48", "response_length=36"))
+    names = run_recipe("guessing_game", ("response_length=48", "response_length=36"))
     run, reply = names["run"], [EOS] * 5
     assert not names["wrong_guesses"]  # The reward has cleared it.
     writing(grpo, monkeypatch, 6, EOS, *reply[1:], 6, EOS, *reply, 8, EOS)  # The second reply is one word longer.
@@ -213,7 +235,7 @@ def test_tools_as_chat_models_call_them(tmp_path, monkeypatch):
         ("eval_samples=32", "eval_samples=32, learning_rate=1e-3, output_dir='run'"),
         ("timeout=5", "timeout=0.5"),
     )
-    names = run_recipe("Tools as chat models call them", *changes)
+    names = run_recipe("json_tools", *changes)
     before, after = (row["score"] for row in read_jsonl("run/eval.jsonl"))
     print(f"held-out share of right answers: {before:.2f} to {after:.2f}")
     assert after > before + 0.25
@@ -232,7 +254,7 @@ def test_tools_as_chat_models_call_them(tmp_path, monkeypatch):
 def test_a_reward_for_each_turn(script, tiny, monkeypatch):
     for module, name in (ppo, "assign_rewards"), (grpo, "assign_rewards"), (grpo, "estimate_advantages"):
         monkeypatch.setattr(module, name, getattr(module, name))  # so that the recipe's replacements are undone
-    run_recipe("A reward for each turn")
+    run_recipe("reward_for_each_turn")
     settings = dict(stop_token="eos", kl_coef=0.0)
     settings |= dict(generate_past_stop=False, normalize_scores=False) if script is ppo else dict(num_generations=2)
     run = start(script, tiny(), [lambda turn: [0] * len(turn)], [{"prompt": "w6", "steps": ["w7", "w8"]}], **settings)
@@ -248,7 +270,8 @@ def test_a_reward_for_each_turn(script, tiny, monkeypatch):
 
 
 def test_a_warm_start_from_sft(tiny_defaults, monkeypatch):
-    sft, rl = (shlex.split(line)[1:] for line in block("A warm start from SFT").splitlines())
+    sft = "minimal/sft.py --output_dir runs/sft".split()
+    rl = "ppo.py --model runs/sft --stop_token eos --generate_past_stop false --output_dir runs/warm".split()
     monkeypatch.setattr(sys, "argv", [*sft, "--learning_rate", "0.01"])
     runpy.run_path(str(ROOT / sft[0]), run_name="__main__")
     first_updates = []
@@ -261,17 +284,17 @@ def test_a_warm_start_from_sft(tiny_defaults, monkeypatch):
 
 def test_a_sampler_that_lags_the_policy(tiny_defaults, monkeypatch):
     monkeypatch.setattr("rewards.accuracy_reward", toy_reward)
-    gaps = run_recipe("A sampler that lags the policy")["gaps"]
+    gaps = run_recipe("lagging_sampler")["gaps"]
     assert max(gaps[0], gaps[4]) < 1e-5 < 1e-4 < min(gaps[1:4] + gaps[5:]) and gaps[1] < gaps[3]
 
 
 def test_a_teachers_log_probabilities_as_the_reward(tiny_defaults, tiny):
     changes = ("openai-community/gpt2", tiny("neox")), ("2e-5", "1e-2")
-    names = run_recipe("A teacher's log-probabilities as the reward", *changes)
+    names = run_recipe("teacher_reward", *changes)
     assert names["after"] < 0.7 * names["before"]
 
 
 def test_a_language_model_as_judge(tiny_defaults):
-    run_recipe("A language model as judge", ('"Yes", "No"', '"w7", "w8"'), ("1e-4", '2e-2, stop_token="none"'))
+    run_recipe("model_as_judge", ('"Yes", "No"', '"w7", "w8"'), ("1e-4", '2e-2, stop_token="none"'))
     verdicts = [row["rewards/verdict/mean"] for row in read_jsonl("runs/judged/metrics.jsonl")]
     assert min(verdicts[-3:]) > max(verdicts[:2])
