@@ -103,7 +103,11 @@ def test_the_held_out_topics_and_kinds_are_never_trained_on():
     random.seed(0)
     train, test = prompts.training_rows(2000), prompts.test_rows(200)
     assert {each["kind"] for row in train for each in row["constraints"]} == set(TRAINED)
-    assert {each["kind"] for row in test if row["group"] == "kept_out" for each in row["constraints"]} == set(KEPT_OUT)
+    assert {each["kind"] for row in test if row["category"] == "new_kinds" for each in row["constraints"]} == set(
+        KEPT_OUT
+    )
+    assert all(prompts.can_be_obeyed([Constraint(**each) for each in row["constraints"]]) for row in train + test)
+    assert not prompts.can_be_obeyed([Constraint("last_phrase", phrase="Bye, then."), Constraint("no_commas")])
     assert not {row["topic"] for row in train} & {row["topic"] for row in test}
     assert [row["prompt"] for row in train + test if re.search(r"[(){}|_]|\\n", row["prompt"])] == []
 
@@ -133,7 +137,9 @@ def follow(speller, tmp_path, monkeypatch):
     monkeypatch.setattr(demonstrations, "own_answers", sensible_answers)
     monkeypatch.setattr(demonstrations, "is_answer", lambda text, prompt, topic: bool(text))
     monkeypatch.setattr(example, "subprocess", type("Mock", (), {"run": staticmethod(in_this_process)}))
-    monkeypatch.setitem(example.SIZES, "full", {"demonstrations": 16, "test_prompts": 10, "grpo": 2, "ppo": 2})
+    monkeypatch.setitem(
+        example.SIZES, "full", {"demonstrations": 32, "test_prompts": 10, "grpo_updates": 2, "ppo_updates": 2}
+    )
     return command
 
 
@@ -143,7 +149,7 @@ def test_the_run_from_end_to_end_and_after_an_interruption(follow, tmp_path, mon
 
     follow("--output_dir", "whole", "--unguarded")
     assert not policy("whole/sft").equal(policy("tiny")) and not policy("whole/rl/model").equal(policy("whole/sft"))
-    assert "rewards/passed/group=kept_out" in read_jsonl("whole/rl/eval.jsonl")[-1]
+    assert "rewards/passed/category=new_kinds" in read_jsonl("whole/rl/eval.jsonl")[-1]
     assert json.loads((tmp_path / "whole/rl/config.json").read_text())["reward_weights"] == [0, 1, 0, 0, 0, 0]
 
     def interrupt(*args, **kwargs):

@@ -2,7 +2,8 @@
 
 A constraint is verifiable: a few lines of Python say whether a response obeys it. So this task needs no labels and no
 reward model. Reinforcement learning with such checks is called RLVR, for verifiable rewards. Most kinds here are also
-kinds of the benchmark IFEval (arXiv 2311.07911). The wordings and the checks are our own.
+kinds of the benchmark IFEval (arXiv 2311.07911). The wordings and the checks are our own. A check asks for the
+least that its kind implies: a title, for one, may stand anywhere.
 """
 
 import json
@@ -32,7 +33,9 @@ class Kind:
     check: Callable[[str, Constraint], object]  # Is this text obedient?
     edit: Callable[[str, Constraint], str] = lambda text, c: text  # Try to make it so, for a demonstration.
     counts: tuple[int, ...] = (0,)  # the values that n can take
-    claims: str = ""  # Two kinds that claim the same part of a response, such as its end, are never asked together.
+    # What this kind needs control of. Two kinds with a claim in common are never asked together. A long response claims
+    # "case" because capitals take twice the tokens, and a single sentence leaves no room for an "end".
+    claims: str = ""
     mark: str = ""  # a pattern for this kind's formatting, which must not appear unless it was asked for
 
 

@@ -17,11 +17,11 @@ from reward import is_answer, unasked
 from tqdm import tqdm
 
 
-def own_answers(name: str, requests: list[str], length: int) -> list[str]:
+def own_answers(model_name: str, requests: list[str], length: int) -> list[str]:
     """Return the model's likeliest answer to each request, of up to `length` tokens."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     answers = []
     for start in tqdm(range(0, len(requests), 96), "Writing answers", unit="batch"):
         chats = [[{"role": "user", "content": request}] for request in requests[start : start + 96]]
@@ -43,8 +43,9 @@ def demonstrate(request: dict, answer: str) -> dict | None:
     """Draw constraints, and edit an answer to obey them. Return None if no such edit earns the full reward."""
     names = some_kinds()
     # No rule can work a given word into a text and leave good English. So we ask for words that it has already.
+    # A few more make sure that there are two to draw.
     candidates = [word for word in words(answer) if len(word) > 3] + WORDS[:4]
-    for _ in range(200):
+    for _ in range(200):  # A draw may ask for more bullet points, say, than the answer has parts. Then we draw again.
         constraints = make_constraints(names, request, candidates)
         text = answer
         for constraint in sorted(constraints, key=lambda each: TRAINED.index(each.kind)):
@@ -56,13 +57,21 @@ def demonstrate(request: dict, answer: str) -> dict | None:
     return None
 
 
-def demonstrations(name: str, count: int, length: int = 72) -> list[dict]:
-    """Return `count` rows of a prompt and its completion. An answer serves about twice, under other constraints."""
-    requests = [make_request(TRAIN_TOPICS) for _ in range(count * 2 // 3)]
-    answers = map(tidy, own_answers(name, [each["request"] for each in requests], length))
-    pairs = [(each, text) for each, text in zip(requests, answers, strict=True) if "sorry" not in text]
-    pairs = [(each, text) for each, text in pairs if is_answer(text, each["request"], each["topic"])]
-    rows = [row for _ in range(6) for pair in random.sample(pairs, len(pairs)) if (row := demonstrate(*pair))]
+def demonstrations(model_name: str, count: int, length: int = 72) -> list[dict]:
+    """Return `count` rows of a prompt and its completion. An answer serves a few times, with new constraints."""
+    requests = [make_request(TRAIN_TOPICS) for _ in range(count // 3)]
+    answers = map(tidy, own_answers(model_name, [each["request"] for each in requests], length))
+    usable = []
+    for request, answer in zip(requests, answers, strict=True):
+        is_refusal = "sorry" in answer
+        if is_answer(answer, request["request"], request["topic"]) and not is_refusal:
+            usable.append((request, answer))
+
+    rows = []
+    for _ in range(8):  # More uses of one answer would teach it by heart.
+        for request, answer in random.sample(usable, len(usable)):
+            if row := demonstrate(request, answer):
+                rows.append(row)
     if len(rows) < count:
-        raise SystemExit(f"Only {len(pairs)} of {len(requests)} answers were usable. Give a chat model as --model.")
+        raise SystemExit(f"Only {len(usable)} of {len(requests)} answers were usable. Give a chat model as --model.")
     return rows[:count]

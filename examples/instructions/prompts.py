@@ -4,9 +4,10 @@ import random
 import re
 from dataclasses import asdict
 
-from constraints import KEPT_OUT, KINDS, TRAINED, Constraint, words
+from constraints import KEPT_OUT, KINDS, TRAINED, Constraint, obeys, words
 
 # After a warm start on definitions alone, a model answers every request with a definition. So the forms vary.
+# In each, "_" stands for the topic, and "(a|b)" for a random one of a and b.
 FORMS = """Write a (poem|short poem|song|limerick|rap) about _.
 (Write|Tell me|Make up) a (story|short story|funny story|bedtime story) about _.
 (Write|Draft) (a blog post|an article|an essay|a report|a summary) (about|on) _.
@@ -82,7 +83,7 @@ def make_request(topics: list[str]) -> dict:
 
 
 def pick_kinds(names: list[str], count: int) -> list[str]:
-    """Draw kinds of constraint that one response can obey together."""
+    """Draw kinds of constraint that do not clash."""
     while True:
         picked = random.sample(names, count)
         claims = [claim for name in picked for claim in KINDS[name].claims.split()]
@@ -118,16 +119,25 @@ def write_prompt(request: dict, constraints: list[Constraint]) -> str:
     return prompt
 
 
-def make_row(topics: list[str], names: list[str], group: str) -> dict:
+def can_be_obeyed(constraints: list[Constraint]) -> bool:
+    """Say whether the phrase that must end the response, if there is one, is free of what the response must avoid."""
+    endings = [each.phrase for each in constraints if each.kind == "last_phrase"]
+    bans = [each for each in constraints if each.kind in ("no_commas", "forbidden_words")]
+    return all(obeys(ending, ban) for ending in endings for ban in bans)
+
+
+def make_row(topics: list[str], names: list[str], category: str) -> dict:
     """Return one row of a data set. The trainer sends `prompt` to the policy, and the other columns to the rewards."""
     request = make_request(topics)
     candidates = WORDS
-    if group == "train":
+    if category == "training":
         # The policy almost never writes a word just because it was asked to, so it would never be rewarded for that.
         # It does write its topic's words. Asking for those too gives it some successes to learn from.
         candidates = [word for word in words(request["topic"]) if len(word) > 3] + random.sample(WORDS, 4)
     constraints = make_constraints(names, request, candidates)
-    columns = {"topic": request["topic"], "constraints": list(map(asdict, constraints)), "group": group}
+    while not can_be_obeyed(constraints):
+        constraints = make_constraints(names, request, candidates)
+    columns = {"topic": request["topic"], "constraints": list(map(asdict, constraints)), "category": category}
     return {"prompt": write_prompt(request, constraints)} | columns
 
 
@@ -137,11 +147,11 @@ def some_kinds() -> list[str]:
 
 
 def training_rows(count: int) -> list[dict]:
-    return [make_row(TRAIN_TOPICS, some_kinds(), "train") for _ in range(count)]
+    return [make_row(TRAIN_TOPICS, some_kinds(), "training") for _ in range(count)]
 
 
 def test_rows(count: int) -> list[dict]:
     """Return prompts on new topics: `count` with trained kinds, and fewer with a kept-out kind or with none."""
-    rows = [make_row(TEST_TOPICS, pick_kinds(TRAINED, 1 + i % 3), "trained") for i in range(count)]
-    rows += [make_row(TEST_TOPICS, [KEPT_OUT[i % 2]], "kept_out") for i in range(count // 5)]
-    return rows + [make_row(TEST_TOPICS, [], "none") for _ in range(count * 3 // 10)]
+    rows = [make_row(TEST_TOPICS, pick_kinds(TRAINED, 1 + i % 3), "trained_kinds") for i in range(count)]
+    rows += [make_row(TEST_TOPICS, [KEPT_OUT[i % len(KEPT_OUT)]], "new_kinds") for i in range(count // 5)]
+    return rows + [make_row(TEST_TOPICS, [], "no_constraint") for _ in range(count * 3 // 10)]

@@ -1,8 +1,8 @@
 """The reward: obey the constraints, in a real answer, with no formatting that nobody asked for.
 
 The checks alone are easy to hack. An empty response has no commas and no forbidden word, and a policy that puts a
-title on everything never misses one. So two guards stand beside them. Every function here takes a list of
-completions and the columns of their prompts, and returns one number for each. The trainer logs them all.
+title on everything never misses one. So two more tests, which we call guards, stand beside them. A reward function
+takes a list of completions and the columns of their prompts, and returns one number for each.
 """
 
 import re
@@ -14,8 +14,8 @@ Rows = list[list[dict]]  # each prompt's constraints
 
 def obeyed(completions: list[str], constraints: Rows) -> list[float]:
     """Return the fraction of its constraints that each response obeys."""
-    # This is partial credit. If only a perfect response scored, then on a hard prompt a whole group would score 0,
-    # and a group with equal rewards teaches nothing.
+    # This is partial credit. If only a perfect response scored, all the responses to a hard prompt would score 0.
+    # GRPO learns from the differences between them, so that prompt would teach nothing.
     fractions = []
     for text, asked in zip(completions, constraints, strict=True):
         checks = [obeys(text, Constraint(**fields)) for fields in asked]
@@ -24,15 +24,18 @@ def obeyed(completions: list[str], constraints: Rows) -> list[float]:
 
 
 def is_answer(text: str, prompt: str, topic: str) -> bool:
-    """Say whether a text is about its topic, says something of its own, and does not go round in circles."""
+    """Say whether a text says something of its own, names its topic, and does not go round in circles."""
+    # These rules stop the cheap hacks. They cannot tell whether an answer is true or good, so read the samples.
     said = words(text)
     triples = [" ".join(said[i : i + 3]) for i in range(len(said) - 2)]
-    asked = " ".join(words(prompt))
-    new = {triple for triple in triples if triple not in asked}  # Copying the prompt earns nothing.
+    prompt_words = " ".join(words(prompt))
+    new = {triple for triple in triples if triple not in prompt_words}
+    is_long_enough = len(new) >= 18  # That is one sentence of 20 words, not counting what it copies from the prompt.
     # A word's first five letters stand for its other forms too, as "volca" does for "volcano" and "volcanic".
     stems = [word[:5] for word in words(topic) if len(word) > 3] or words(topic)
     named = sum(any(stem in triple for triple in new) for stem in stems)
-    return len(new) >= 18 and named >= len(stems) / 2 and len(set(triples)) >= 0.8 * len(triples)
+    is_varied = len(set(triples)) >= 0.8 * len(triples)  # Ordinary prose seldom repeats three words in a row.
+    return is_long_enough and named >= len(stems) / 2 and is_varied
 
 
 def answered(prompts: list[str], completions: list[str], topic: list[str], stopped: list[bool]) -> list[float]:
@@ -42,7 +45,7 @@ def answered(prompts: list[str], completions: list[str], topic: list[str], stopp
 
 
 def unasked(completions: list[str], constraints: Rows) -> list[float]:
-    """The second guard: 1 if a response has the formatting of a constraint that its prompt does not have."""
+    """The second guard, where 1 is bad: the response has the formatting of a constraint that was not asked for."""
     found = []
     for text, asked in zip(completions, constraints, strict=True):
         names = {fields["kind"] for fields in asked}
@@ -55,6 +58,7 @@ def guarded(
     prompts: list[str], completions: list[str], constraints: Rows, topic: list[str], stopped: list[bool]
 ) -> list[float]:
     """The reward that we train on, from 0 to 1."""
+    # A real answer earns 1/4, obedience up to 3/4 more, and unasked formatting costs 1/4. Anything else earns 0.
     # The first guard multiplies. If it were added, the policy could give it up and still collect the rest.
     real = answered(prompts, completions, topic, stopped)
     parts = zip(real, obeyed(completions, constraints), unasked(completions, constraints), strict=True)
@@ -69,5 +73,5 @@ def passed(completions: list[str], constraints: Rows) -> list[float]:
 def flawless(
     prompts: list[str], completions: list[str], constraints: Rows, topic: list[str], stopped: list[bool]
 ) -> list[float]:
-    """For evaluation: 1 if it passes both guards too."""
+    """For evaluation: 1 if it is also a real answer, with no unasked formatting."""
     return [float(reward == 1) for reward in guarded(prompts, completions, constraints, topic, stopped)]

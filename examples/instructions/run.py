@@ -16,55 +16,69 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import torch
 from demonstrations import demonstrations
 from prompts import test_rows, training_rows
 
-HERE = Path(__file__).resolve().parent
-PROJECT = HERE.parents[1]
+import grpo
 
-# The functions of reward.py. The trainer logs all, and trains on one. The first gives an evaluation its pass@1.
+HERE = Path(__file__).resolve().parent
+PROJECT = Path(grpo.__file__).parent  # the clone that `pip install -e .` was run in, wherever you copy this folder
+
+# The functions of reward.py. The trainer logs them all, and trains on `guarded` alone.
 REWARDS = ["passed", "obeyed", "answered", "unasked", "guarded", "flawless"]
 
-# A temperature below 1 keeps this small model's samples coherent, and like the greedy responses that we evaluate.
-# There is no KL penalty, which would need a pass through a second model. The reward's guards take its place.
-BOTH = """--response_length 112 --temperature 0.8 --kl_coef 0 --anneal_lr true --micro_batch_size 4 --save_every 5
-    --eval_every 1000 --eval_greedy true --eval_by group"""
+# Flags for both trainers. A temperature below 1 keeps this small model's samples coherent. We use no KL penalty, which
+# would hold the policy near the warm start but slow GRPO down. The guards in reward.py take its place. With so large an
+# --eval_every, a run evaluates only before and after.
+BOTH = """--response_length 112 --temperature 0.8 --kl_coef 0 --learning_rate 6e-5 --anneal_lr true --num_mini_batches 4
+    --micro_batch_size 4 --save_every 5 --eval_every 1000 --eval_greedy true --eval_by category"""
 METHODS = {
-    # GRPO's own loss gives a short right answer more weight for each token than a long one. Dr. GRPO's does not.
-    "grpo": "--preset dr_grpo --batch_size 64 --num_generations 4 --num_mini_batches 4 --learning_rate 4e-5",
-    # The critic's loss trains the layers that it shares with the policy.
-    "ppo": """--batch_size 32 --num_mini_batches 4 --learning_rate 4e-5 --adam pytorch --adam_eps 1e-8 --max_grad_norm 1
-        --kl_target 0 --normalize_samples 64 --vf_coef 0.5""",
+    # GRPO's published loss favours short right answers. The variant Dr. GRPO weighs all tokens alike.
+    "grpo": "--preset dr_grpo --batch_size 64 --num_generations 4",
+    # PPO gets GRPO's optimiser. --vf_coef gives the loss of its critic, which predicts the reward, more weight than
+    # usual, so that the critic learns in a short run.
+    "ppo": """--batch_size 32 --adam pytorch --adam_eps 1e-8 --max_grad_norm 1 --vf_coef 0.5 --kl_target 0
+        --normalize_samples 64""",
 }
+# A response costs PPO about three times as much as GRPO, so in the same time it makes fewer updates, of half the size.
 SIZES = {
-    "full": {"demonstrations": 768, "test_prompts": 200, "grpo": 48, "ppo": 48},
-    "short": {"demonstrations": 256, "test_prompts": 60, "grpo": 10, "ppo": 10},
+    "full": {"demonstrations": 1536, "test_prompts": 200, "grpo_updates": 40, "ppo_updates": 24},
+    "short": {"demonstrations": 384, "test_prompts": 60, "grpo_updates": 6, "ppo_updates": 4},
 }
 
 
 def make_data(args: argparse.Namespace, sizes: dict[str, int]) -> None:
-    random.seed(0)  # Every run is evaluated on the same prompts.
+    random.seed(0)  # Every seed is evaluated on the same prompts.
     write_rows(args.output_dir / "test.jsonl", test_rows(sizes["test_prompts"]))
     random.seed(args.seed)
     write_rows(args.output_dir / "train.jsonl", training_rows(4000))
 
 
 def warm_start(args: argparse.Namespace, sizes: dict[str, int]) -> None:
-    """Fine-tune the model on one pass over the demonstrations, unless that has been done."""
-    data, finished, partial = (args.output_dir / name for name in ("demonstrations.jsonl", "sft", "sft.partial"))
-    count = sizes["demonstrations"]
-    if not data.exists():
+    """Fine-tune the model on the demonstrations. Whatever an earlier call has finished is not done again."""
+    # minimal/sft.py has a constant learning rate. We lower it once, by giving each half of the data a run of its own.
+    folder = args.output_dir
+    half = sizes["demonstrations"] // 2
+    first, second = folder / "demonstrations1.jsonl", folder / "demonstrations2.jsonl"
+    if not second.exists():
         random.seed(f"demonstrations {args.seed}")
-        write_rows(data, demonstrations(args.model, count + 64))  # minimal/sft.py holds 64 out.
+        rows = demonstrations(args.model, 2 * (half + 64))  # minimal/sft.py holds up to 64 rows out.
+        write_rows(first, rows[: half + 64])
+        write_rows(second, rows[half + 64 :])
+    flags = f"--seed {args.seed} --batch_size 8 --micro_batch_size 2 --num_updates {half // 8}".split()
+    fine_tune(args.model, folder / "sft_halfway", ["--dataset", first, "--learning_rate", 2e-4, *flags])
+    fine_tune(folder / "sft_halfway", folder / "sft", ["--dataset", second, "--learning_rate", 1e-4, *flags])
+
+
+def fine_tune(model: str | Path, finished: Path, flags: list) -> None:
+    partial = finished.with_suffix(".partial")
     if not finished.exists():
         shutil.rmtree(partial, ignore_errors=True)  # The short scripts cannot resume, so this one starts again.
-        flags = (
-            f"--seed {args.seed} --batch_size 8 --micro_batch_size 2 --num_updates {count // 8} --learning_rate 2e-4"
-        )
-        run("minimal/sft.py", ["--model", args.model, "--dataset", data, "--output_dir", partial, *flags.split()])
+        run("minimal/sft.py", ["--model", model, "--output_dir", partial, *flags])
         partial.rename(finished)
 
 
@@ -75,9 +89,12 @@ def trainer_flags(args: argparse.Namespace, sizes: dict[str, int]) -> list[str]:
     flags += ["--dataset", folder / "train.jsonl", "--eval_dataset", folder / "test.jsonl"]
     flags += ["--reward_funcs", *(f"{HERE / 'reward.py'}:{name}" for name in REWARDS)]
     flags += ["--reward_weights", *(int(name == trained_on) for name in REWARDS)]
-    flags += ["--seed", args.seed, "--num_updates", sizes[args.method], *BOTH.split(), *METHODS[args.method].split()]
+    flags += ["--seed", args.seed, "--num_updates", sizes[f"{args.method}_updates"]]
+    flags += BOTH.split() + METHODS[args.method].split()
     # bfloat16 is faster on a CPU that has instructions for it, and much slower on any other.
-    flags += ["--bf16", torch.cpu._is_avx512_bf16_supported()]
+    # A run that resumes keeps what it began with.
+    if not (folder / "rl/config.json").exists() and not torch.accelerator.is_available():
+        flags += ["--bf16", torch.cpu._is_avx512_bf16_supported()]
     return list(map(str, flags))
 
 
@@ -97,13 +114,16 @@ def write_rows(path: Path, rows: list[dict]) -> None:
 
 
 def claim_folder(args: argparse.Namespace) -> None:
-    """Go on only in a new folder, or in one that this same command began."""
+    """Go on only in a new folder, or in one that this same command began, with the task as it is now."""
     record = args.output_dir / "task.json"
     settings = {name: value for name, value in vars(args).items() if name != "output_dir"}
+    task_files = [path for path in sorted(HERE.glob("*.py")) if path.name != "run.py"]
+    settings["checksums"] = {path.name: zlib.crc32(path.read_bytes()) for path in task_files}
+    remedy = "Choose another --output_dir."
     if record.exists() and json.loads(record.read_text()) != settings:
-        raise SystemExit(f"{args.output_dir} was begun with {record.read_text().strip()}. Choose another --output_dir.")
+        raise SystemExit(f"{args.output_dir} was begun with other flags, or before the task was edited. {remedy}")
     if not record.exists() and (args.output_dir.is_file() or any(args.output_dir.glob("*"))):
-        raise SystemExit(f"{args.output_dir} is not empty. Choose another --output_dir.")
+        raise SystemExit(f"{args.output_dir} is not empty. {remedy}")
     args.output_dir.mkdir(parents=True, exist_ok=True)
     write_rows(record, [settings])
 
@@ -123,6 +143,8 @@ def main() -> None:
     sizes = SIZES["short" if args.short else "full"]
     flags = trainer_flags(args, sizes) + more
     importlib.import_module(args.method).parse_args(flags)  # A mistyped flag stops us now, and not after SFT.
+    if not (PROJECT / "minimal/sft.py").exists():
+        parser.error("This needs the short scripts. Install the project from a clone, by `pip install -e .`")
 
     claim_folder(args)
     make_data(args, sizes)
