@@ -45,8 +45,8 @@ CASES: dict[str, dict[str, tuple[Callable, dict[str, Any]]]] = {
         "A rare answer, and one step on each rollout": (repeats_prompt, {"num_updates": 30}),
     },
     "top_entropy": {
-        "Every word is paid": (every_word, {"num_updates": 40}),
-        "Only the first word is paid": (first_word, {"num_updates": 20}),
+        "Every word is rewarded": (every_word, {"num_updates": 40}),
+        "Only the first word is rewarded": (first_word, {"num_updates": 20}),
     },
     "off_policy_mask": {
         "Sixteen steps on each rollout of 8": (

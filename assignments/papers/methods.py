@@ -22,7 +22,7 @@ METHODS = {
     "top_entropy": Method(
         "training on the tokens of highest entropy",
         "2506.01939",
-        "quantile: float = 0.2  # the share of tokens that the policy loss keeps\n",
+        "quantile: float = 0.2  # the fraction of tokens that the policy loss keeps\n",
         "Check which distribution the entropy is of, which tokens set the cut-off, and what the weight multiplies.",
         tolerance=5e-3,  # Rounding alone can move these weights by 1e-3.
     ),

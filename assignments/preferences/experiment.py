@@ -1,4 +1,4 @@
-"""Train the small world's transformer on a few pairs with each of your losses, and watch the true reward.
+"""Train the toy MDP's transformer on a few pairs with each of your losses, and watch the true reward.
 
     python assignments/preferences/experiment.py homework/preferences/my_losses.py --pairs 200
 

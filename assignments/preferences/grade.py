@@ -2,7 +2,7 @@
 
     python assignments/preferences/grade.py homework/preferences/my_losses.py
 
-Each loss is minimised over every pair of the small world's 364 responses, and must end at its method's known optimum.
+Each loss is minimised over every pair of the toy MDP's 364 responses, and must end at its method's known optimum.
 Grading a file runs it, with all the rights of whoever runs the grader.
 """
 
