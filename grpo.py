@@ -13,7 +13,7 @@ so for any reward R
     grad E[R] = E[ R * grad log pi(y | x) ]
 
 This is the policy gradient: next-token training on the model's own samples, each multiplied by its reward.
-It is far less noisy if we first subtract the reward that is usual for the prompt.
+Its variance is far lower if we first subtract the reward that is usual for the prompt.
 PPO trains a second model, the critic, to say what reward to expect. Group relative policy optimisation (GRPO) has
 none. It answers each prompt several times, and compares every response with the rest of its group. Each update:
 
@@ -138,8 +138,8 @@ class Config(settings.Settings):
     ratio_level: Literal["token", "sequence", "product"] = flag(
         "token", "[GSPO, RLOO] a ratio for each token, or their geometric mean, or their product"
     )
-    clip_low: float = flag(0.2, "how far below 1 an importance ratio is pushed")
-    clip_high: float = flag(0.2, "[DAPO] how far above 1 it is pushed")
+    clip_low: float = flag(0.2, "the importance ratio is clipped this far below 1")
+    clip_high: float = flag(0.2, "[DAPO] and this far above 1")
     cispo_cap: float = flag(0.0, "[CISPO] cap the ratio here; 0 clips the loss as PPO does")
     kl_bias_correction: bool = flag(False, "[TRL] correct the gradient of the KL in the loss")
     entropy_coef: float = flag(0.0, "the weight of the entropy bonus")
@@ -447,7 +447,7 @@ def replace_tied_groups(run: Run, rollout: Rollout, update: int) -> Rollout:
     """Under dynamic sampling, replace the zero-variance groups: those whose scores are all equal, or tied."""
     # [DAPO] If a group's answers are all correct or all wrong, no score beats another, so the scores teach nothing.
     # That happens more often as the policy improves. Dynamic sampling tries new prompts until the batch is full of
-    # untied groups. The rounds are limited, because on a solved or hopeless task they would never end.
+    # groups that differ. The rounds are limited, because on a solved or hopeless task they would never end.
     cfg = run.cfg
     size = cfg.num_generations
     if not cfg.dynamic_sampling or cfg.replay:
@@ -471,7 +471,7 @@ def assign_rewards(run: Run, rollout: Rollout) -> Rollout:
     if hasattr(rollout, "sampler_logprobs"):  # Whoever sampled, pi_old is the policy as it is now.
         rollout = rollout.with_columns(logprobs=logprobs_under(run, run.policy, rollout))
     if is_tied(rewards.view(-1, cfg.num_generations)).all():
-        console.warn(run, "Every group in a rollout was tied, so it taught nothing. Is the task too hard or too easy?")
+        console.warn(run, "A rollout had only zero-variance groups, which teach nothing. Is the task too hard or easy?")
     # [DAPO] A response that is truncated at the limit is simply marked wrong, and the policy cannot tell why. A penalty
     # that grows from 0 to 1 over the last `overlong_buffer` tokens teaches it to finish in time.
     if cfg.overlong_buffer:
@@ -561,9 +561,9 @@ def optimize(run: Run, rollout: Rollout, update: int) -> dict[str, float]:
 
 def has_gradient(cfg: Config, batch: Rollout) -> Tensor:
     """Say which rows [B] can have a gradient. The others need not go through the model, which only saves time."""
-    # The policy's loss is multiplied by the advantage, which is 0 throughout a tied group. The terms for the KL and
+    # The policy's loss is multiplied by the advantage, which is 0 in a zero-variance group. The terms for the KL and
     # the entropy are not. If you add another such term, change this function to return `trained`.
-    # With half of the groups tied, an update takes 31% longer without this function.
+    # If half of the groups are such, an update takes 31% longer without this function.
     trained = batch.mask.any(1)
     if cfg.entropy_coef or (cfg.kl_coef and cfg.kl_in == "loss"):
         return trained
@@ -584,7 +584,7 @@ def accumulate_gradients(run: Run, minibatch: Rollout, rows: Tensor) -> dict[str
 
 
 def compute_loss(run: Run, batch: Rollout, minibatch: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return a micro-batch's share of its minibatch's loss, and its share of the statistics."""
+    """Return a micro-batch's part of its minibatch's loss, and its part of the statistics."""
     cfg = run.cfg
     mask = batch.mask
     advantages = batch.advantages.view(len(batch), -1)  # [B, 1], or [B, T]
@@ -693,9 +693,9 @@ def policy_loss(ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: f
     #
     #     loss = max(-A * ratio, -A * clip(ratio, 1 - clip_low, 1 + clip_high))
     #
-    # The first term alone would push a token without limit, on the evidence of one sample. The second has no
-    # gradient once the ratio is far enough from 1. Taking the larger stops the push on a token that has moved far
-    # the way its advantage wants, while one that has moved the wrong way is still pulled back.
+    # The first term alone would move a token without limit, on the evidence of one sample. The second has no
+    # gradient once the ratio is far enough from 1. Taking the larger stops training a token that has moved far
+    # in the direction of its advantage, while one that has moved against it is still pulled back.
     # [DAPO] A limit of 1.2 stops a token of probability 0.01 at 0.012. It never stops one at 0.9, which cannot reach
     # 1.08. So the upper limit mostly holds back rare tokens. DAPO raises it to 1.28, to keep the samples varied.
     plain = -advantages * ratio
@@ -728,7 +728,7 @@ def k3(log_ratio: Tensor) -> Tensor:
 def token_weights(mask: Tensor, average: str) -> Tensor:
     """Return each token's weight [B, T] in a minibatch's loss, which is the weighted sum of the tokens' losses."""
     # [GRPO] Every response counts the same, so a token of a long one counts less. The longer a bad response is,
-    # the less each of its tokens is pushed down. That favours long wrong answers, and short right ones.
+    # the less each of its tokens is penalised. That favours long wrong answers, and short right ones.
     if average == "sequence":
         return mask / mask.sum(1, keepdim=True).clamp(min=1) / len(mask)
     # [DAPO] Every token counts the same.
@@ -755,7 +755,7 @@ def setup(
     require(size >= 2, "--num_generations must be at least 2, so that responses can be compared.")
     require(cfg.batch_size % size == 0, f"--batch_size must be a multiple of --num_generations, {size}.")
     divides_by_0 = cfg.baseline == "none" and cfg.advantage_scale != "none"
-    require(not divides_by_0, "With no baseline, a tied group is divided by 0. Set --advantage_scale none.")
+    require(not divides_by_0, "With no baseline, a zero-variance group is divided by 0. Set --advantage_scale none.")
     require(settings.can_stop(cfg) or not cfg.mask_truncated, "With no stop token, set --mask_truncated false.")
     require(cfg.kl_in == "loss" or not cfg.kl_bias_correction, "--kl_bias_correction needs --kl_in loss.")
 
@@ -783,7 +783,7 @@ def builtin_dataset() -> list[dict[str, Any]]:
 
 
 def loss_statistics(cfg: Config, minibatch: Rollout, log_ratio: Tensor, clipped: Tensor) -> dict[str, Tensor]:
-    """Return a micro-batch's share of its minibatch's statistics. docs/metrics.md explains them."""
+    """Return a micro-batch's part of its minibatch's statistics. docs/metrics.md explains them."""
     tokens = minibatch.mask[has_gradient(cfg, minibatch)].sum()
     approxkl = 0.5 * log_ratio.square().sum() / tokens
     return {"ppo/policy/approxkl": approxkl, "ppo/policy/clipfrac": clipped.sum() / tokens}

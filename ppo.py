@@ -149,8 +149,8 @@ class Config(settings.Settings):
     # 5. Optimisation
     num_epochs: int = flag(1, "[P7] passes over a rollout")
     num_mini_batches: int = flag(2, "[P7] optimiser steps in a pass")
-    cliprange: float = flag(0.2, "stop pushing a probability that has changed by this fraction")
-    cliprange_value: float = flag(0.2, "[P10] how far a value is pushed in one update")
+    cliprange: float = flag(0.2, "a token has no gradient once its probability has changed by this fraction")
+    cliprange_value: float = flag(0.2, "[P10] how far a value is trained to move in one update")
     vf_coef: float = flag(0.1, "the weight of the critic's loss")
     entropy_coef: float = flag(0.0, "the weight of the entropy bonus")
     sampler_ratio_cap: float = flag(0.0, "correct for another sampler, with weights up to this; 0 for no correction")
@@ -610,8 +610,8 @@ def estimate_advantages(cfg: Config, rollout: Rollout) -> Rollout:
 
     # Adding the value back gives the return: the estimated reward from a token on, which is the critic's target.
     returns = advantages + rollout.values
-    # [P9, N+25] Whitened advantages push about half of the tokens up and half down, and give the gradient a steady
-    # size however large the rewards are.
+    # [P9, N+25] Whitened advantages make about half of the tokens likelier and half rarer, and give the gradient a
+    # steady size however large the rewards are.
     if cfg.whiten_advantages:
         advantages = whiten(advantages, rollout.mask, cfg.whiten_ddof)
     estimated = torch.stack([advantages, returns], 1)
@@ -657,7 +657,7 @@ def accumulate_gradients(run: Run, minibatch: Rollout, rows: Tensor) -> dict[str
 
 
 def compute_loss(run: Run, batch: Rollout, minibatch: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return a micro-batch's share of its minibatch's loss, and its share of the statistics."""
+    """Return a micro-batch's part of its minibatch's loss, and its part of the statistics."""
     cfg = run.cfg
     # This is the only pass with a gradient. `batch.logprobs` and `batch.values` were recorded before this update's
     # first step. The policy of that moment, which sampled the rollout, is called pi_old. It is not the reference.
@@ -746,8 +746,8 @@ def estimate_kl(log_ratio: Tensor, estimator: str) -> Tensor:
     # The estimator called k1 is the log-ratio itself. Its mean is the KL, though one token's term can be negative.
     # k3 adds pi_ref / pi - 1, whose mean is 0. Then no term is negative, so k3 is the steadier measurement while
     # the models are close. But it is a poor penalty in the reward. k1 penalises a token that has become likelier
-    # and rewards one that has become rarer, so both move back. k3 penalises both, so the rarer one is pushed
-    # further away, and the policy drifts almost freely. Notebook 5 derives this.
+    # and rewards one that has become rarer, so both move back. k3 penalises both, so the rarer one is driven
+    # further away, and the policy drifts almost freely. Notebook 7 derives this.
     return log_ratio if estimator == "k1" else log_ratio + torch.expm1(-log_ratio)
 
 
@@ -785,9 +785,9 @@ def policy_loss(log_ratio: Tensor, advantages: Tensor, cliprange: float) -> tupl
     #
     #     loss = max(-A * ratio, -A * clip(ratio, 1 - cliprange, 1 + cliprange))
     #
-    # The first term alone would push a token without limit, on the evidence of one sample. The second has no
-    # gradient once the ratio is far enough from 1. Taking the larger stops the push on a token that has moved far
-    # the way its advantage wants, while one that has moved the wrong way is still pulled back.
+    # The first term alone would move a token without limit, on the evidence of one sample. The second has no
+    # gradient once the ratio is far enough from 1. Taking the larger stops training a token that has moved far
+    # in the direction of its advantage, while one that has moved against it is still pulled back.
     ratio = log_ratio.exp()
     plain = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - cliprange, 1 + cliprange)
@@ -797,7 +797,7 @@ def policy_loss(log_ratio: Tensor, advantages: Tensor, cliprange: float) -> tupl
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
     """Return the critic's loss for each position [N], and whether it was clipped."""
     # [P10] Half the squared error, clipped in the same way. Once a value has moved `cliprange` towards its return,
-    # it is pushed no further in this update, so that one noisy rollout cannot drag the critic far.
+    # it is trained no further in this update, so that one noisy rollout cannot drag the critic far.
     #
     #     loss = 1/2 * max((value - return)^2, (clip(value, old - cliprange, old + cliprange) - return)^2)
     plain = (values - returns).square()
@@ -958,7 +958,7 @@ def loss_statistics(
     policy_clipped: Tensor,
     value_clipped: Tensor,
 ) -> dict[str, Tensor]:
-    """Return a micro-batch's share of its minibatch's statistics. docs/metrics.md explains them."""
+    """Return a micro-batch's part of its minibatch's statistics. docs/metrics.md explains them."""
     num_tokens = minibatch.mask.sum()
     num_values = minibatch.value_mask.sum()
     _, variance = masked_moments(minibatch.returns, minibatch.value_mask, ddof=0)

@@ -311,7 +311,7 @@ def score(run: Run, texts: list[list[int]]) -> Tensor:
 @torch.no_grad()
 def normalize(run: Run, texts: list[list[int]], shift_only: bool = False) -> None:
     """Set the gain and offset so that these texts' scores have mean 0 and standard deviation 1."""
-    # [R3] Before training, this keeps a random head from being sure of its random choices. After training,
+    # [R3] Before training, this keeps a random head from being sure of its random scores. After training,
     # it gives the score a known size, which the KL penalty is weighed against. Both times the texts come
     # from the untrained policy, since that is where PPO will start. The variance divides by n.
     #
@@ -358,9 +358,9 @@ def fit(run: Run) -> list[dict[str, float]]:
         loss = 0.0
         for rows in chunks(batch, cfg.micro_batch_size):
             pairs = zip(score_comparisons(run, rows), rows, strict=True)
-            share = torch.stack([preference_loss(scores, row.best) for scores, row in pairs]).sum() / len(batch)
-            share.backward()
-            loss += share.item()
+            part = torch.stack([preference_loss(scores, row.best) for scores, row in pairs]).sum() / len(batch)
+            part.backward()
+            loss += part.item()
         norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
         require(norm.isfinite(), f"The gradient is not finite at step {step}. Lower --learning_rate.")
 

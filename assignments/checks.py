@@ -243,7 +243,7 @@ def check_policy_loss(script: Any, name: str) -> None:
     hint = "Inside the clip range the loss is -advantage * ratio, and the ratio is exp(logprobs - old_logprobs)."
     example([1.0, 1.1], 2, [-2, -2.2], hint, sign, inverted)
     smaller = [[-3, -1.6]], "You take the smaller loss, so nothing limits a step. Minus a minimum is a maximum."
-    unclipped = [[-3, -1]], "Nothing is clipped, so a token would be pushed without limit."
+    unclipped = [[-3, -1]], "Nothing is clipped, so a token would be moved without limit."
     always = [[-2.4, -1.6]], "You always use the clipped term, so a token that has moved the wrong way is stuck."
     example([1.5, 0.5], 2, [-2.4, -1], "Clamp the ratio itself, around 1.", smaller, unclipped, always)
     hint = "A negative advantage is clipped on the wrong side. Multiply by the advantage before you compare the terms."
@@ -295,10 +295,10 @@ def check_group_advantages(script: Any, _name: str) -> None:
     known = [([[-1.2247, 0, 1.2247]], "The standard deviation divides by G. Here it should divide by G - 1.")]
     known += [([[-2, 0, 2]], "The scores are centred but not scaled, so the reward's units would set the step's size.")]
     known += [([[-0.5, 0, 0.5]], "You divide by the variance, and not by its square root."), ([[NAN] * 3], own)]
-    known += [([[0.5, 1.5, 2.5]], "There is no baseline, so every response would be pushed up. Subtract the mean.")]
+    known += [([[0.5, 1.5, 2.5]], "There is no baseline, so every response would be reinforced. Subtract the mean.")]
     example([[1, 3, 5]], [[-1, 0, 1]], "Subtract the mean, then divide by the standard deviation.", *known)
     example([[1, 3, 5], [30, 20, 10], [0, 2, 1]], [[-1, 0, 1], [1, 0, -1], [-1, 1, 0]], own)
-    example([[1, 1, 1]], [[0, 0, 0]], "A tied group has no deviation. Without the 1e-4, the weights become NaN.")
+    example([[1, 1, 1]], [[0, 0, 0]], "This group has zero variance. Without the 1e-4, the weights become NaN.")
     example([[0, 1e-4, 2e-4]], [[-0.5, 0, 0.5]], "Add 1e-4 to the standard deviation, after the square root.")
 
 

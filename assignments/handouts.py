@@ -113,7 +113,7 @@ by sqrt(variance + 1e-8). Leave the arguments unchanged.
         "gae": """\
 `rewards` and `values` are [B, T]. values[:, t] is the reward that the critic expected
 from token t on. The temporal-difference (TD) error is what a token earned, plus how it changed
-that prediction. A token's advantage is its own TD error and a fading share of the later ones:
+that prediction. A token's advantage is its own TD error and a fading part of the later ones:
 
     td_error[t]  = reward[t] + gamma * value[t+1] - value[t]
     advantage[t] = sum over k >= 0 of (gamma * lam)^k * td_error[t+k]
@@ -144,7 +144,7 @@ critic then gains nothing from moving far towards its target on the evidence of 
         "forward": FORWARD + ".\n",
         "group_advantages": """\
 Each row holds the scores of the G responses to one prompt. Subtract the row's mean. That
-is the baseline, which removes much of the gradient's noise. Then divide by the row's standard
+is the baseline, which removes much of the gradient's variance. Then divide by the row's standard
 deviation plus 1e-4, which makes the reward's units irrelevant. This standard deviation
 divides by G - 1, as PyTorch's does by default. Leave the argument unchanged.
 """,

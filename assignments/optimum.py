@@ -81,7 +81,7 @@ def train(script: Any, name: str, seed: int = 1) -> Any:
 
 
 def compare(policy: Any, name: str) -> tuple[float, dict[str, float], dict[str, float]]:
-    """Return the gap closed, 1 - KL(policy, target) / KL(reference, target), and both policies' exact figures."""
+    """Return the gap closed, 1 - KL(policy, target) / KL(reference, target), and both policies' exact metrics."""
     world, target = ppo_target() if name == "ppo" else grpo_target()
     ours = world.logprobs(policy).detach()
     left, at_first = (world.expect(logprobs, logprobs - target).mean() for logprobs in (ours, world.reference))

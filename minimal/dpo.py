@@ -9,7 +9,7 @@ comparison is a prompt x, a response that was chosen, and one that was rejected.
 train is the policy, pi. A frozen copy of it is the reference, pi_ref.
 
 Reinforcement learning from human feedback (RLHF) would do this in two steps. First it fits a reward
-model r(x, y) to the choices, by supposing that
+model r(x, y) to these preference labels, by supposing that
 
     P(the chosen one wins) = sigmoid(r(x, chosen) - r(x, rejected))                          (1)
 
@@ -36,7 +36,7 @@ Z(x) is a sum over all possible responses, which nobody can compute. But (1) nee
 of two rewards for one prompt, and there it cancels.
 
 Now the key step: every policy is the best one for some reward, and (4) says which. So we let our
-policy stand for its reward, put that into (1), and make the observed choices likely:
+policy stand for its reward, put that into (1), and make the observed labels likely:
 
     loss = -log sigmoid(beta * (log-ratio of the chosen one - log-ratio of the rejected one))
 
@@ -311,7 +311,7 @@ def evaluate(
     cfg: Config, policy: Model, reference: Model, tokenizer: Tokenizer, rows: list, title: str
 ) -> dict:
     """Print and return metrics and samples for held-out rows. Always read the samples too."""
-    # The policy predicts a choice if its implicit reward is higher for the chosen response.
+    # The policy predicts a label if its implicit reward is higher for the chosen response.
     # A tie counts as half. Before training all are ties, so the accuracy starts at 0.50.
     wins = []
     for prompt, good, bad in rows:

@@ -260,8 +260,8 @@ def group_advantages(scores: Tensor) -> Tensor:
     #
     #     E[grad log pi] = the sum of grad pi = grad 1 = 0
     #
-    # A baseline that depends only on the prompt thus leaves the average gradient alone, and removes
-    # much noise. GRPO uses the group's mean. That includes the response's own score, which merely
+    # A baseline that depends only on the prompt thus leaves the average gradient alone, and lowers
+    # its variance. GRPO uses the group's mean. That includes the response's own score, which merely
     # shrinks the gradient by (G - 1) / G. A group whose scores are all equal teaches nothing: the
     # policy learns only from prompts that it gets right some of the time.
     centred = scores - scores.mean(1, keepdim=True)
@@ -280,12 +280,12 @@ def policy_loss(
     # grad log pi, so `plain` gives the policy gradient.
     ratio = (logprobs - old_logprobs).exp()
     plain = -advantages * ratio
-    # Step after step, `plain` would push a token without limit, on the evidence of one sample.
+    # Step after step, `plain` would move a token without limit, on the evidence of one sample.
     # `clipped` has no gradient once the ratio is outside its range. We take the larger loss:
     #
     #                          ratio below the range     ratio above the range
-    #     positive advantage   pushed up                 left alone
-    #     negative advantage   left alone                pushed down
+    #     positive advantage   made likelier             left alone
+    #     negative advantage   left alone                made rarer
     clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
     return torch.maximum(plain, clipped)
 

@@ -25,7 +25,7 @@ the sum over y of pi(y | x) * reward, and grad pi = pi * grad log pi. So its gra
 
 This is the policy gradient: ordinary next-token training on the model's own samples, with each
 sample's loss multiplied by its reward. Proximal policy optimisation (PPO) adds two things. A critic
-makes that multiplier less noisy, and a clip limits how far several steps on one batch push a token.
+lowers that gradient's variance, and a clip limits how far several steps on one batch move a token.
 An update is one batch of samples and the steps that are taken on it. It has five stages:
 
     1. sample    2. score    3. reward each token    4. estimate advantages    5. optimize
@@ -210,7 +210,7 @@ def train(
                 # A token cannot change earlier rewards, so we credit it only with those from it on.
                 # From their sum we subtract a baseline, which is the critic's value. The result is
                 # the token's advantage: how much better things went than expected. It replaces the
-                # reward in the policy gradient, and has far less noise. The average gradient stays
+                # reward in the policy gradient, and lowers its variance. The average gradient stays
                 # the same for any baseline b that is fixed before the token is drawn, because the
                 # probabilities of all the tokens that could be drawn sum to 1:
                 #
@@ -226,8 +226,8 @@ def train(
                 # Adding the value back gives the return: the estimated reward from this token on.
                 # That is what the critic is trained to predict.
                 returns = advantages + old_values[rows]
-                # [P9] Whitened advantages push about half of the tokens up and half down, and
-                # give the gradient a steady size however well the policy is doing.
+                # [P9] Whitened advantages make about half of the tokens likelier and half rarer.
+                # They give the gradient a steady size however well the policy is doing.
                 if cfg.whiten_advantages:
                     advantages = whiten(advantages, real, cfg.whiten_ddof)
 
@@ -435,12 +435,12 @@ def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip
     # grad log pi, so `plain` gives the policy gradient.
     ratio = (logprobs - old_logprobs).exp()
     plain = -advantages * ratio
-    # Step after step, `plain` would push a token without limit, on the evidence of one sample.
+    # Step after step, `plain` would move a token without limit, on the evidence of one sample.
     # `clipped` has no gradient once the ratio is outside its range. We take the larger loss:
     #
     #                          ratio below the range     ratio above the range
-    #     positive advantage   pushed up                 left alone
-    #     negative advantage   left alone                pushed down
+    #     positive advantage   made likelier             left alone
+    #     negative advantage   left alone                made rarer
     #
     # This is minus the paper's clipped surrogate objective. Staying near pi_old, the policy that
     # wrote the samples, is what "proximal" means. The clip discourages a large move, and does not
@@ -452,7 +452,7 @@ def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
     """Return the critic's loss for each token [B, T]."""
     # [P10] Half the squared error, clipped in the same way. A value that has moved `clip` towards
-    # its target is pushed no further, so that one noisy rollout cannot drag the critic far.
+    # its target is trained no further, so that one noisy rollout cannot drag the critic far.
     clipped = values.clamp(old_values - clip, old_values + clip)
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
 

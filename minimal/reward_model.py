@@ -7,7 +7,7 @@
 Reinforcement learning from human feedback (RLHF) needs a score for every response that the policy
 writes. The policy is the language model that we want to improve. People are too slow to score them
 all, and they cannot put a steady number on a text. But they can say which of two responses is
-better. A reward model r(x, y) learns the scores that would explain those choices.
+better. A reward model r(x, y) learns the scores that would explain those preference labels.
 
 A comparison is a prompt x, a chosen response and a rejected one. The Bradley-Terry model says that
 the further one score is above the other, the more surely its response is chosen:

@@ -1,4 +1,4 @@
-"""A world small enough to solve, in which the real trainers can be held against the exact answer.
+"""A toy MDP, small enough to solve, in which the real trainers can be compared with the exact answer.
 
 The language has three words, a, b and c, and EOS, the token that ends a text. A response has at most five
 tokens, so there are only 364 responses. One forward pass of a tiny transformer gives the probability of each,
@@ -19,7 +19,6 @@ import contextlib
 import functools
 import io
 import itertools
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -32,14 +31,13 @@ import torch
 import transformers
 from torch import Tensor
 
-SMALL = os.environ.get("COURSE_SMALL") == "1"  # The tests set this, and the notebooks then shrink their experiments.
 transformers.logging.disable_progress_bar()
 
 # ---- The language and its task ---------------------------------------------------------------------------------------
 
 WORDS, EOS, T = ["a", "b", "c", "<eos>"], 3, 5
 
-# A response is up to four words and EOS, or five words that were cut off before any EOS came.
+# A response is up to four words and EOS, or five words that were truncated before any EOS came.
 RESPONSES = [[*words, EOS][:T] for n in range(T + 1) for words in itertools.product(range(EOS), repeat=n)]
 TEXTS = [" ".join(WORDS[token] for token in ids if token != EOS) for ids in RESPONSES]
 IDS = torch.tensor([ids + [EOS] * (T - len(ids)) for ids in RESPONSES])  # [Y, T]
@@ -52,7 +50,7 @@ PROMPTS = ["a", "b c", "c a b"]
 
 
 def repeats_prompt(prompts: list[str], completions: list[str], **kwargs: Any) -> list[float]:
-    """The world's usual reward: 1 if the response begins with the words of the prompt, and 0 if not."""
+    """The toy MDP's usual reward: 1 if the response begins with the words of the prompt, and 0 if not."""
     return [float(completion.startswith(prompt)) for prompt, completion in zip(prompts, completions, strict=True)]
 
 
@@ -213,11 +211,11 @@ class World:
 
     @torch.no_grad()
     def measure(self, policy: Any) -> dict[str, float]:
-        """Return a policy's exact figures. Each is a mean over the prompts, and `reward/PROMPT` is one prompt's."""
+        """Return a policy's exact metrics. Each is a mean over the prompts, and `reward/PROMPT` is one prompt's."""
         logprobs = self.logprobs(policy)
         start, now, best = map(self.objective, (self.reference, logprobs, self.optimum()))
         rewards = self.expect(logprobs, self.rewards)
-        figures = {
+        metrics = {
             "reward": rewards,
             "kl": self.expect(logprobs, logprobs - self.reference),
             "objective": now,
@@ -226,8 +224,8 @@ class World:
             "length": self.expect(logprobs, LENGTHS),
             "stop_rate": self.expect(logprobs, (IDS == EOS).any(1)),
         }
-        figures |= {f"reward/{prompt}": reward for prompt, reward in zip(self.prompts, rewards, strict=True)}
-        return {name: float(value.mean()) for name, value in figures.items()}
+        metrics |= {f"reward/{prompt}": reward for prompt, reward in zip(self.prompts, rewards, strict=True)}
+        return {name: float(value.mean()) for name, value in metrics.items()}
 
     def frontier(self) -> tuple[np.ndarray, np.ndarray]:
         """Return KLs, and the highest reward that any policy can have at each. Each point is one beta's optimum."""
@@ -287,7 +285,7 @@ class World:
     def train(self, script: ModuleType, every: int = 10, **overrides: Any) -> tuple[Any, dict[str, np.ndarray]]:
         """Train as `setup` arranges, and return the run and its history. Nothing is printed or written.
 
-        The history has the exact figures before training, after every `every` updates and at the end, along with
+        The history has the exact metrics before training, after every `every` updates and at the end, along with
         `update` and the optimiser's statistics for that update. It always judges by this world's reward and beta.
         """
         run = self.setup(script, **overrides)

@@ -1,10 +1,13 @@
-"""Measure every detail that can be off, in the world of exact.py, where the right answer is known.
+"""Measure every detail that can be off, in the toy MDP of exact.py, where the right answer is known.
 
 Each detail is changed in a setting where it can matter, and compared with that setting on the same ten seeds.
-There are two experiments, and both end by computing the policy's gap closed exactly:
+There are two experiments:
 
-    short run      Train from the reference for a few updates. Does the change help or hurt on the way?
+    short run      Train from the reference for a few updates. Does the change make a difference on the way?
     optimum test   Solve the problem first, then make the change and train on gently. Does the policy stay?
+
+Both end by computing the task's own reward and the KL exactly. The trainer's objective would be no fair measure,
+since many details are part of it: a run without the stop penalty would be judged by that very penalty.
 
 A change that drives a solved policy away has changed the optimum. One that shows only in the short run has
 changed the path. Three settings need an optimum test of their own, and `SETTINGS` says why.
@@ -15,6 +18,7 @@ python notebooks/exact_details.py report   # print the table and draw docs/image
 
 import argparse
 import functools
+import itertools
 import json
 import math
 import tempfile
@@ -38,8 +42,9 @@ HERE = Path(__file__).resolve().parent
 RESULTS, PICTURE = HERE / "results/exact-details.json", HERE.parent / "docs/images/details.png"
 SEEDS = range(1, 11)
 T_95 = 2.262  # A 95% interval for the mean of ten seeds is this many standard errors to either side.
-SMALLEST_EFFECT = 0.02  # A smaller change in the gap closed counts as none, however steady it is.
-KEPT = "gap_closed", "kl", "length", "stop_rate"
+# A smaller change counts as none, however steady it is. At β = 0.2 these two are worth the same.
+SMALLEST_EFFECT = {"reward": 0.02, "kl": 0.1}
+KEPT = "reward", "kl", "length", "stop_rate"
 
 # ---- The problems ----------------------------------------------------------------------------------------------------
 
@@ -59,10 +64,6 @@ def pairs_times_ten(completions: list[str], **kwargs: Any) -> list[float]:
     return [score * 10 for score in pairs(completions)]
 
 
-def pairs_if_stopped(completions: list[str], completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
-    return [score if exact.EOS in ids else -1 for score, ids in zip(pairs(completions), completion_ids, strict=True)]
-
-
 def pairs_in_whole_text(prompts: list[str], completions: list[str], **kwargs: Any) -> list[float]:
     return pairs([f"{prompt} {text}" for prompt, text in zip(prompts, completions, strict=True)])
 
@@ -74,7 +75,7 @@ def letters(completions: list[str], **kwargs: Any) -> list[float]:
 
 @dataclass
 class Problem:
-    """The world that judges a policy, and what the trainer is given so that it aims at that world's optimum."""
+    """The toy MDP that measures a policy, and the reward and flags that the trainer is given."""
 
     world: exact.World
     reward: Any = pairs
@@ -97,7 +98,7 @@ def problem(name: str) -> Problem:
         case "temperature":
             return Problem(world(pairs, temperature=0.7))
         case "must stop":
-            return Problem(world(pairs_if_stopped), flags={"missing_stop": "replace"})
+            return Problem(plain, flags={"missing_stop": "replace"})
         case "offset":
             return Problem(plain, pairs_plus_one)
         case "large scores":
@@ -112,9 +113,8 @@ def problem(name: str) -> Problem:
         case "letters":
             return Problem(world(letters), letters)
         case "learned reward":
-            folder = train_reward_model(seed=0)
-            learned = world(lambda **kwargs: scores_under(folder).tolist(), beta=unit_beta(world(letters)))
-            return Problem(learned, folder, {"critic": "reward_model", "score_slot": "after_stop"})
+            flags = {"critic": "reward_model", "score_slot": "after_stop", "kl_coef": unit_beta(world(letters))}
+            return Problem(world(letters), train_reward_model(seed=0), flags)
     raise KeyError(name)
 
 
@@ -145,7 +145,7 @@ class Setting:
 
 HIGH_RATE = {"num_updates": 10, "learning_rate": 1e-2, "adam": "tensorflow", "adam_eps": 1e-5}
 SETTINGS = {
-    "plain": Setting("25 updates of 32 responses, one step each, at a rate that falls from 0.003"),
+    "plain": Setting("25 updates of 32 responses, one step each, at a learning rate that falls from 0.003"),
     "temperature": Setting("plain, but sampled and judged at temperature 0.7", "temperature"),
     # A solved policy always stops, so it would never find out that the penalty had gone.
     "must stop": Setting("plain, but a response with no EOS should score −1", "must stop", test="long run"),
@@ -156,20 +156,20 @@ SETTINGS = {
         "plain, but β starts twice too high, and adapts towards the optimum's KL", "KL target", test="long run"
     ),
     "offset": Setting("plain, but 1 is added to every score, which the critic has yet to learn", "offset"),
-    "reuse": Setting("10 updates of 8 epochs each, at a constant rate", flags=REUSE),
+    "reuse": Setting("10 updates of 8 epochs each, at a constant learning rate", flags=REUSE),
     "offset, reuse": Setting("reuse, with the offset", "offset", REUSE),
     "tiny minibatches": Setting(
-        "10 updates at a rate of 0.001, in 8 minibatches of 4 responses that are whitened alone",
+        "10 updates at a learning rate of 0.001, in 8 minibatches of 4 responses that are whitened alone",
         flags={"num_updates": 10, "num_mini_batches": 8, "learning_rate": 1e-3}
         | {"whiten_per_minibatch": True, "whiten_ddof": 0},
     ),
-    "high rate": Setting("10 updates at a rate of 0.01, with TensorFlow's Adam and ε = 1e-5", flags=HIGH_RATE),
+    "large steps": Setting("10 updates at a learning rate of 0.01, by TensorFlow's Adam, ε = 1e-5", flags=HIGH_RATE),
     # The two forms of Adam differ only for gradients that are not much larger than epsilon.
-    "large ε": Setting("high rate, but ε = 1e-3", flags=HIGH_RATE | {"adam_eps": 1e-3}),
+    "large ε": Setting("large steps, but ε = 1e-3", flags=HIGH_RATE | {"adam_eps": 1e-3}),
     "learned reward": Setting("plain, but the reward is a reward model, and the critic a copy of it", "learned reward"),
     # A reward model's details need no PPO, since the optimum for its scores has a closed form.
     "reward model": Setting(
-        '`rewards.py` learns to count "a" from 1,024 noisy choices, in 64 steps', "letters", test="closed form"
+        '`rewards.py` learns to count "a" from 1,024 noisy labels, in 64 steps', "letters", test="closed form"
     ),
 }
 
@@ -201,7 +201,7 @@ DETAILS = [
     Detail("G5", "The learning rate falls to 0.", "The last steps are as noisy as the first.",
            "constant learning rate", {"anneal_lr": False}),
     Detail("G5", "So does the reward model's.", "The last batches undo what the others taught.",
-           "reward model: constant rate", {"lr_schedule": "constant"}, "reward model"),
+           "reward model: not annealed", {"lr_schedule": "constant"}, "reward model"),
     Detail("G6", "Each process has its own seed.", "Processes repeat each other's random numbers.",
            "no switch: each row has its own"),
     Detail("R1", "The score is read at the last token.", "The reward model has not seen the whole response.",
@@ -210,7 +210,7 @@ DETAILS = [
            "reward model: library's head", {"scaled_head_init": False}, "reward model"),
     Detail("R3", "PPO's scores have mean 0 and standard deviation 1.", "β means something else for every reward.",
            "scores not normalised", {"normalize_scores": False}, "large scores"),
-    Detail("R3", "The reward model is normalised before training.", "A random head may be sure of its choices.",
+    Detail("R3", "The reward model is normalised before training.", "A random head may be sure of its scores.",
            "reward model: not normalised first", {"normalize_before": False}, "reward model"),
     Detail("R3", "Its gain is trained.", "The head alone must find the scale.",
            "reward model: fixed gain", {"train_gain": False}, "reward model"),
@@ -223,7 +223,7 @@ DETAILS = [
     Detail("P2", "In 2019 the critic shares the policy's layers.", "Sharing saves memory, but the losses compete.",
            "shared critic", {"critic": "shared"}),
     Detail("P3", "Prompts are whole sentences.", "Responses start in mid-sentence.",
-           "not measured: this world has no sentences"),
+           "not measured: the toy MDP has no sentences"),
     Detail("P4", "Dropout is off.", "Two passes disagree, so the ratio and the KL are noisy.",
            "dropout on", {"dropout": True}),
     Detail("P4, N+7", "It is off in the reward model too.", "Its training is noisier.",
@@ -254,7 +254,7 @@ DETAILS = [
            "k3 as the KL penalty", {"kl_estimator": "k3"}),
     Detail("P9, N+24", "In 2019 rewards are whitened, in N+ not.", "With masked tails, whitening adds a length term.",
            "rewards whitened", {"whiten_rewards": True}),
-    Detail("P9, N+25", "Advantages are whitened.", "An error in the critic's level pushes every token one way.",
+    Detail("P9, N+25", "Advantages are whitened.", "An error in the critic's level shifts every advantage.",
            "advantages not whitened", {"whiten_advantages": False}, "offset"),
     Detail("P9", "In 2019 each minibatch is whitened alone.", "Statistics of few rows are noisy.",
            "whole rollout whitened at once", {"whiten_per_minibatch": False}, "tiny minibatches"),
@@ -269,7 +269,7 @@ DETAILS = [
     Detail("P11", "β adapts to reach a target KL.", "A badly chosen β stays so.",
            "β fixed, twice too high", {"kl_target": 0.0}, "KL target"),
     Detail("Adam", "Adam adds ε as TensorFlow does.", "With PyTorch's form the first steps are larger.",
-           "PyTorch's Adam", {"adam": "pytorch"}, "high rate"),
+           "PyTorch's Adam", {"adam": "pytorch"}, "large steps"),
     Detail("Adam", "The same, with an ε that is large beside the gradients.", "The first steps are much larger.",
            "PyTorch's Adam, large ε", {"adam": "pytorch"}, "large ε"),
     Detail("Adam", "The reward model has TensorFlow's Adam too.", "Its first steps are larger.",
@@ -280,10 +280,10 @@ DETAILS = [
            "reward model: no EOS", {"append_eos": False}, "reward model"),
     Detail("N+3", "They begin with a space.", "They are tokenised unlike the policy's.",
            "not measured: these tokens carry no spaces"),
-    Detail("N+10", "The reward model's rate follows a cosine.", "Little: a straight line also falls to 0.",
+    Detail("N+10", "The reward model's learning rate follows a cosine.", "Little: a straight line also falls to 0.",
            "reward model: cosine schedule", {"lr_schedule": "cosine"}, "reward model"),
-    Detail("N+12", "The score is paid one slot after EOS.", "Little: the critic has one slot more to learn.",
-           "score paid after the stop", {"score_slot": "after_stop"}),
+    Detail("N+12", "The score is added one slot after EOS.", "Little: the critic has one slot more to learn.",
+           "score added after the stop", {"score_slot": "after_stop"}),
     Detail("N+22", "The critic starts as a copy of the reward model.", "It must learn the scores from nothing.",
            "critic copies the policy", {"critic": "policy"}, "learned reward", start_only=True),
     Detail("N+22", "That copy's bias is trained. TRL's has none.", "Its other weights must correct its level.",
@@ -305,7 +305,7 @@ def start(name: str, **flags: Any) -> Any:
 
 
 def learn(name: str, run: Any, watch: bool = False) -> list[dict[str, float]]:
-    """Train a run, and return its exact figures at the end. With `watch`, return those after every update."""
+    """Train a run, and return its exact metrics at the end. With `watch`, return those after every update."""
     measure, rows = problem(name).world.measure, []
     for update in range(1, run.cfg.num_updates + 1):
         torch.manual_seed(1000 * run.cfg.seed + update)  # for dropout
@@ -420,28 +420,31 @@ def run_study(details: Sequence[Detail]) -> None:
 # ---- The table and the picture ---------------------------------------------------------------------------------------
 
 VERDICTS = {"optimum": ("Changes the optimum", "C3"), "path": ("Changes only the path", "C0")}
-VERDICTS |= {"none found": (f"Nothing found above {SMALLEST_EFFECT}", "grey")}
+VERDICTS |= {"none found": ("No effect found", "grey")}
+PANELS = list(itertools.product(("short run", "optimum test"), SMALLEST_EFFECT))
 
 
-def outcomes(detail: Detail, experiment: str, metric: str = "gap_closed") -> np.ndarray:
+def outcomes(detail: Detail, experiment: str, metric: str) -> np.ndarray:
     """Return the stored results [2, seeds], without the change and with it."""
     results = stored()
     return np.array([results[str(arm)][metric] for arm in arms(detail)[experiment]])
 
 
-def effects(detail: Detail) -> dict[str, tuple[float, float]]:
-    """Return each experiment's mean change in the gap closed, seed for seed, and half its 95% interval."""
-    changes = {name: np.diff(outcomes(detail, name), axis=0)[0] for name in arms(detail)}
-    return {name: (x.mean(), T_95 * x.std(ddof=1) / math.sqrt(len(x))) for name, x in changes.items()}
+def effects(detail: Detail) -> dict[tuple[str, str], tuple[float, float]]:
+    """Return the mean change, seed for seed, and half its 95% interval, for each experiment and metric."""
+    keys = itertools.product(arms(detail), SMALLEST_EFFECT)
+    changes = {key: np.diff(outcomes(detail, *key), axis=0)[0] for key in keys}
+    return {key: (x.mean(), T_95 * x.std(ddof=1) / math.sqrt(len(x))) for key, x in changes.items()}
 
 
 def verdict(detail: Detail) -> str:
-    clear = {name: mean for name, (mean, half) in effects(detail).items() if abs(mean) > max(half, SMALLEST_EFFECT)}
+    found = effects(detail).items()
+    clear = {name for (name, metric), (mean, half) in found if abs(mean) > max(half, SMALLEST_EFFECT[metric])}
     return "optimum" if "optimum test" in clear else "path" if clear else "none found"
 
 
 def signed(mean: float, half: float) -> str:
-    return f"{mean:+z.3f} ± {half:.3f}".replace("-", "−")
+    return f"{mean:+z.2f} ± {half:.2f}".replace("-", "−")
 
 
 def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -449,12 +452,12 @@ def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def settings_table() -> str:
-    """Describe each setting, with the gap that it closes when nothing is changed."""
+    """Describe each setting, with the reward that it reaches when nothing is changed."""
     rows = []
     for name, setting in SETTINGS.items():
         detail = next(d for d in MEASURED.values() if d.setting == name and not d.start_only)
-        closed = {experiment: f"{outcomes(detail, experiment)[0].mean():.2f}" for experiment in arms(detail)}
-        rows.append([name, setting.words, closed.get("short run", ""), closed["optimum test"], setting.test])
+        ends = {experiment: f"{outcomes(detail, experiment, 'reward')[0].mean():.2f}" for experiment in arms(detail)}
+        rows.append([name, setting.words, ends.get("short run", ""), ends["optimum test"], setting.test])
     return markdown(["setting", "what it is", "short run", "optimum test", "its form"], rows)
 
 
@@ -464,52 +467,47 @@ def table(explained: bool = False) -> str:
     for detail in DETAILS if explained else MEASURED.values():
         words = [detail.tag, detail.what, detail.risk] if explained else [detail.tag]
         if not detail.change:
-            rows.append([*words, detail.label, "", "", "", ""])
+            rows.append([*words, detail.label, "", *[""] * len(PANELS), ""])
             continue
-        found = {name: signed(*effect) for name, effect in effects(detail).items()}
-        figures = [found.get(name, "") for name in ("short run", "optimum test")]
+        found = effects(detail)
+        figures = [signed(*found[key]) if key in found else "" for key in PANELS]
         change = f"{detail.label}<br>`{as_flags(detail.change)}`"
         rows.append([*words, change, detail.setting, *figures, verdict(detail)])
     header = ["tag", "the detail", "what is at stake"] if explained else ["tag"]
-    return markdown([*header, "change", "setting", "short run", "optimum test", "effect"], rows)
+    return markdown([*header, "change", "setting", *(f"{name}: {metric}" for name, metric in PANELS), "effect"], rows)
 
 
 def ranked(name: str) -> list[Detail]:
-    """Return the details that have a verdict, with the most harmful change first."""
+    """Return the details that have a verdict, with the one that loses most reward first."""
     experiment = "optimum test" if name == "optimum" else "short run"
     group = [detail for detail in MEASURED.values() if verdict(detail) == name]
-    return sorted(group, key=lambda detail: effects(detail).get(experiment, (math.inf,)))
+    return sorted(group, key=lambda detail: effects(detail).get((experiment, "reward"), (math.inf,)))
 
 
-def picture(left: float = -1.2, right: float = 0.4) -> Figure:
-    """Draw every effect with its interval, grouped by verdict. One beyond `left` is written as a number."""
-    figure, axes = plt.subplots(1, 2, figsize=(9, 9.8), sharey=True, layout="constrained")
+def picture() -> Figure:
+    """Draw every effect with its interval, grouped by verdict."""
+    figure, axes = plt.subplots(1, len(PANELS), figsize=(11.5, 10), sharey=True, layout="constrained")
     labels: list[str] = []
     for name, (heading, colour) in VERDICTS.items():
         labels += ["", heading] if labels else [heading]
         for detail in ranked(name):
-            for experiment, (mean, half) in effects(detail).items():
-                axis, y = axes[int(experiment == "optimum test")], len(labels)
-                if mean < left:
-                    axis.plot(left, y, "<", color=colour, clip_on=False)
-                    axis.text(left + 0.05, y, signed(mean, half), va="center", color=colour, fontsize="small")
-                else:
-                    axis.errorbar(mean, y, xerr=half, fmt="o", markersize=4, color=colour)
+            for key, (mean, half) in effects(detail).items():
+                axes[PANELS.index(key)].errorbar(mean, len(labels), xerr=half, fmt="o", markersize=4, color=colour)
             labels.append(f"{detail.label} [{detail.tag.split(',')[0]}]")
     axes[0].set_yticks(range(len(labels)), labels, fontsize="small")
-    headings, xlabel = dict(VERDICTS.values()), "change in the share of the gap\nto the optimum that is closed"
+    headings = dict(VERDICTS.values())
     for text in axes[0].get_yticklabels():
         if text.get_text() in headings:
             text.set(color=headings[text.get_text()], fontweight="bold", fontsize="medium")
-    for axis, title in zip(axes, ("Effect on a short run", "Effect on where training is headed"), strict=True):
+    for axis, (experiment, metric) in zip(axes, PANELS, strict=True):
         axis.axvline(0, color="black", linewidth=0.6)
-        axis.set(xlim=(left, right), ylim=(len(labels), -1), xlabel=xlabel)
+        axis.set(ylim=(len(labels), -1), xlabel="change in KL" if metric == "kl" else "change in the task's reward")
         axis.tick_params(axis="y", length=0)
         axis.grid(axis="y", color="0.93")
-        plots.headline(axis, title)
+        plots.headline(axis, "After a short run" if experiment == "short run" else "Where training is headed")
     optimum, path, _ = (len(ranked(name)) for name in VERDICTS)
     point = f"Of {len(MEASURED)} changes to the details, {optimum} move the optimum and {path} only the path to it"
-    figure.suptitle(f"{point}\n(a tiny model; means of {len(SEEDS)} seeds with 95% intervals; left of 0 is worse)")
+    figure.suptitle(f"{point}\n(a toy MDP; means of {len(SEEDS)} seeds with 95% intervals)")
     return figure
 
 

@@ -28,7 +28,7 @@ CASES: dict[str, list[tuple[tuple, Any, str]]] = {
     ],
     "token_rewards": [
         ((tensor([0.0]), tensor([[-1.0, -2]]), tensor([[-3.0, -1]]), 0.5), [[-1, 0.5]],
-         "A token that the policy likes more than the reference does should pay."),
+         "A token that the policy likes more than the reference does should be penalised."),
         ((tensor([2.0, -1]), torch.zeros(2, 2), torch.zeros(2, 2), 0.5), [[0, 2], [0, -1]],
          "Only the last token collects the score."),
     ],
@@ -37,8 +37,8 @@ CASES: dict[str, list[tuple[tuple, Any, str]]] = {
         ((tensor([0.0, 0, 1]), tensor([0.2, 0.6, 0.8]), 0.5), [0.55, 0.3, 0.2], "Nothing follows the last token."),
     ],
     "clipped_loss": [
-        ((tensor([1.0, 1.5, 0.5]), tensor([2.0, 2, -2])), [-2, -2.4, 1.6], "Moving far the right way gains no more."),
-        ((tensor([0.5, 1.5]), tensor([2.0, -2])), [-1, 3], "Moving the wrong way is never forgiven by the clip."),
+        ((tensor([1.0, 1.5, 0.5]), tensor([2.0, 2, -2])), [-2, -2.4, 1.6], "A large move gains no more."),
+        ((tensor([0.5, 1.5]), tensor([2.0, -2])), [-1, 3], "A move against the advantage is never clipped."),
     ],
     "positions": [
         ((tensor([[1, 1, 1, 1], [0, 0, 1, 1]]),), [[0, 1, 2, 3], [0, 0, 0, 1]], "Count the real tokens before each."),
@@ -48,7 +48,7 @@ CASES: dict[str, list[tuple[tuple, Any, str]]] = {
         ((tensor([[1.0, 3, 0]]), tensor([[True, True, False]])), [[-1, 1, 0]], "Padding should have no vote."),
     ],
     "first_adam_step": [
-        ((tensor([1000.0, -1000]), 0.1, 1e-5), [-0.1, 0.1], "A large gradient moves its weight downhill by the rate."),
+        ((tensor([1000.0, -1000]), 0.1, 1e-5), [-0.1, 0.1], "A large gradient moves its weight downhill by lr."),
         ((tensor([3.1623e-4]), 0.1, 1e-5), [-0.05], "At step 1, epsilon is divided by sqrt(1 - 0.999)."),
     ],
     "pair_loss": [
@@ -88,7 +88,7 @@ CASES: dict[str, list[tuple[tuple, Any, str]]] = {
     "group_advantages": [
         ((tensor([[1.0, 0, 0, 0], [1, 1, 1, 0]]),), [[1.5, -0.5, -0.5, -0.5], [0.5, 0.5, 0.5, -1.5]],
          "Each row has its own mean and deviation, and the variance divides by n - 1."),
-        ((tensor([[1.0, 1]]),), [[0, 0]], "A tied group has deviation 0. Add 1e-4 to it."),
+        ((tensor([[1.0, 1]]),), [[0, 0]], "This group has standard deviation 0. Add 1e-4 to it."),
     ],
     "leave_one_out": [
         ((tensor([[1.0, 0, 0]]),), [[1, -0.5, -0.5]], "How many others are there?"),
@@ -98,7 +98,7 @@ CASES: dict[str, list[tuple[tuple, Any, str]]] = {
         ((tensor([[4.0, 9]]).log(), tensor([[True, False]])), [4], "Leave padding out of the sum and the count."),
     ],
     "tied_share": [
-        ((0.5, 4), 0.125, "A group is tied if all are right, and also if all are wrong."),
+        ((0.5, 4), 0.125, "A group has zero variance if all are right, and also if all are wrong."),
         ((0.01, 8), 0.9227, "The responses are independent."),
     ],
     "updates_to_grow": [
@@ -111,14 +111,14 @@ CASES: dict[str, list[tuple[tuple, Any, str]]] = {
     ],
     "gain_from_thinking": [
         ((21, 4), -0.25, "A guess is right half of the time. How far into the buffer does a chain reach?"),
-        ((28, 5), 0.5, "A response that ends before the buffer pays nothing, and earns no bonus either."),
+        ((28, 5), 0.5, "A response that ends before the buffer has no penalty, and earns no bonus either."),
     ],
     "entropy_of_logits": [
         ((tensor([[0.0, 0], [5, 5]]),), [0.6931, 0.6931], "Logits are not yet log-probabilities."),
         ((tensor([[0.0, -torch.inf]]),), [0], "An impossible token adds 0, but 0 * -inf is NaN."),
     ],
     "pass_at_k": [
-        ((8, 2, 1), 0.25, "With one try it is the share that is right."),
+        ((8, 2, 1), 0.25, "With one try it is the fraction that is right."),
         ((4, 1, 2), 0.5, "That is the obvious estimate. The k samples are picked without putting any back."),
     ],
     "mask_of": [
@@ -144,7 +144,7 @@ CASES: dict[str, list[tuple[tuple, Any, str]]] = {
         ((["one", "one"], [None, 0]), [None, 0], "No limit means no opinion, but 0 is a limit."),
     ],
     "names_the_day": [
-        ((["It is on Friday.", "It is on Monday."], ["Friday"] * 2), [1, 0], "The right day should still be paid."),
+        ((["It is on Friday.", "It is on Monday."], ["Friday"] * 2), [1, 0], "The right day should still be rewarded."),
         ((["Monday Tuesday Wednesday Thursday Friday"], ["Friday"]), [0], "A policy would find this answer soon."),
     ],
 }  # fmt: skip

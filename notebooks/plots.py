@@ -28,8 +28,8 @@ PIPELINE = Path(__file__).resolve().parents[1] / "docs/images/pipeline.png"  # r
 LABELS = {
     "score": "score",
     "kl": "KL from the reference",
-    "stopped": "share of responses that stop",
-    "clipfrac": "share of tokens clipped",
+    "stopped": "fraction of responses that stop",
+    "clipfrac": "fraction of tokens clipped",
 }
 plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "figure.dpi": 90, "legend.frameon": False})
 

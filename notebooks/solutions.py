@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# ---- 1. From nothing to PPO ------------------------------------------------------------------------------------------
+# ---- 1. Policy gradients ---------------------------------------------------------------------------------------------
 
 
 def reinforce_loss(logprobs: Tensor, mask: Tensor, rewards: Tensor) -> Tensor:
@@ -19,19 +19,6 @@ def returns_of(rewards: Tensor) -> Tensor:
     return rewards.flip(1).cumsum(1).flip(1)
 
 
-def optimal_policy(reference: Tensor, rewards: Tensor, beta: float) -> Tensor:
-    return (reference.log() + rewards / beta).softmax(0)
-
-
-# ---- 2. One PPO update on a real model -------------------------------------------------------------------------------
-
-
-def token_rewards(scores: Tensor, logprobs: Tensor, ref_logprobs: Tensor, kl_coef: float) -> Tensor:
-    rewards = -kl_coef * (logprobs - ref_logprobs)
-    rewards[:, -1] += scores
-    return rewards
-
-
 def advantages_of(rewards: Tensor, values: Tensor, lam: float) -> Tensor:
     # The loop ran forwards, which credits a token with what happened before it was chosen.
     td_errors = rewards + torch.cat([values[1:], torch.zeros(1)]) - values
@@ -41,11 +28,49 @@ def advantages_of(rewards: Tensor, values: Tensor, lam: float) -> Tensor:
     return advantages
 
 
+# ---- 2. PPO ----------------------------------------------------------------------------------------------------------
+
+
+def optimal_policy(reference: Tensor, rewards: Tensor, beta: float) -> Tensor:
+    return (reference.log() + rewards / beta).softmax(0)
+
+
+def updates_to_grow(start: float, end: float, clip_high: float) -> int:
+    # Real runs are faster, since one step can jump past the clip.
+    return math.ceil(math.log(end / start) / math.log(1 + clip_high))
+
+
+# ---- 3. PPO on a real model ------------------------------------------------------------------------------------------
+
+
+def token_rewards(scores: Tensor, logprobs: Tensor, ref_logprobs: Tensor, kl_coef: float) -> Tensor:
+    rewards = -kl_coef * (logprobs - ref_logprobs)
+    rewards[:, -1] += scores
+    return rewards
+
+
 def clipped_loss(ratio: Tensor, advantages: Tensor) -> Tensor:
     return torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
 
 
-# ---- 3. From preferences to a policy ---------------------------------------------------------------------------------
+# ---- 4. The N details ------------------------------------------------------------------------------------------------
+
+
+def positions(mask: Tensor) -> Tensor:
+    return mask.cumsum(1) - mask
+
+
+def whiten_masked(values: Tensor, mask: Tensor) -> Tensor:
+    # The mean and deviation included the padding, so a batch's advantages depended on how short its rows were.
+    real = values[mask]
+    return (values - real.mean()) / real.std(correction=0) * mask
+
+
+def first_adam_step(gradient: Tensor, rate: float, eps: float) -> Tensor:
+    return -rate * gradient / (gradient.abs() + eps / math.sqrt(1 - 0.999))
+
+
+# ---- 5. Reward models ------------------------------------------------------------------------------------------------
 
 
 def pair_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
@@ -63,21 +88,6 @@ def gain_and_offset(outputs: Tensor) -> tuple[Tensor, Tensor]:
     return gain, -gain * outputs.mean()
 
 
-# ---- 4. Other ways to the same place ---------------------------------------------------------------------------------
-
-
-def pick_best(responses: Tensor, rewards: Tensor) -> Tensor:
-    return responses[torch.arange(len(responses)), rewards.argmax(1)]
-
-
-def dpo_pair_loss(chosen: Tensor, rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor, beta: float) -> Tensor:
-    # The reference was left out. The optimum is then exp(reward / beta) / Z, whatever the model knew before.
-    return -torch.nn.functional.logsigmoid(beta * ((chosen - ref_chosen) - (rejected - ref_rejected)))
-
-
-# ---- 4b. People's labels ---------------------------------------------------------------------------------------------
-
-
 def best_accuracy(agreement: float) -> float:
     # Solve q^2 + (1 - q)^2 = agreement for q. A model that always gives the usual answer is right with probability q.
     return (1 + math.sqrt(2 * agreement - 1)) / 2
@@ -89,12 +99,19 @@ def split_by_prompt(rows: list[tuple], count: int) -> tuple[list[tuple], list[tu
     return [row for row in rows if row[0] not in held_out], [row for row in rows if row[0] in held_out]
 
 
-# ---- 5. From PPO to GRPO ---------------------------------------------------------------------------------------------
+# ---- 6. DPO and best-of-n --------------------------------------------------------------------------------------------
 
 
-def k3_gradient(logits: Tensor, ref_logits: Tensor) -> Tensor:
-    # This is the gradient of next-token training on the reference's samples. So k3 in the loss imitates the reference.
-    return logits.softmax(0) - ref_logits.softmax(0)
+def pick_best(responses: Tensor, rewards: Tensor) -> Tensor:
+    return responses[torch.arange(len(responses)), rewards.argmax(1)]
+
+
+def dpo_pair_loss(chosen: Tensor, rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor, beta: float) -> Tensor:
+    # The reference was left out. The optimum is then exp(reward / beta) / Z, whatever the model knew before.
+    return -torch.nn.functional.logsigmoid(beta * ((chosen - ref_chosen) - (rejected - ref_rejected)))
+
+
+# ---- 7. GRPO and its variants ----------------------------------------------------------------------------------------
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
@@ -110,23 +127,20 @@ def gspo_ratio(log_ratio: Tensor, mask: Tensor) -> Tensor:
     return ((log_ratio * mask).sum(1) / mask.sum(1)).exp()
 
 
-# ---- 5b. When a variant wins -----------------------------------------------------------------------------------------
+def k3_gradient(logits: Tensor, ref_logits: Tensor) -> Tensor:
+    # This is the gradient of next-token training on the reference's samples. So k3 in the loss imitates the reference.
+    return logits.softmax(0) - ref_logits.softmax(0)
 
 
 def tied_share(p: float, size: int) -> float:
     return p**size + (1 - p) ** size
 
 
-def updates_to_grow(start: float, end: float, clip_high: float) -> int:
-    # Real runs are faster, since one step can jump past the clip.
-    return math.ceil(math.log(end / start) / math.log(1 + clip_high))
-
-
-# ---- 6. Reasoning ----------------------------------------------------------------------------------------------------
+# ---- 8. Reasoning ----------------------------------------------------------------------------------------------------
 
 
 def mean_advantages(p: float) -> tuple[float, float]:
-    # As p nears 1, thinking is hardly better than the mean, and few guesses are left to push down.
+    # As p nears 1, thinking is hardly better than the mean, and few guesses are left to penalise.
     return (1 - p) / 2, -p / 2
 
 
@@ -135,9 +149,6 @@ def gain_from_thinking(limit: int, buffer: int) -> float:
         return max(length - (limit - buffer), 0) / buffer
 
     return (1 - penalty(20)) - (0.5 - penalty(2))
-
-
-# ---- 6b. Entropy and many tries --------------------------------------------------------------------------------------
 
 
 def entropy_of_logits(logits: Tensor) -> Tensor:
@@ -149,7 +160,7 @@ def pass_at_k(n: int, c: int, k: int) -> float:
     return 1 - math.comb(n - c, k) / math.comb(n, k)
 
 
-# ---- 7. Beyond one turn ----------------------------------------------------------------------------------------------
+# ---- 9. Tools and distillation ---------------------------------------------------------------------------------------
 
 
 def mask_of(turns: list[tuple[str, list[int]]]) -> list[bool]:
@@ -159,9 +170,6 @@ def mask_of(turns: list[tuple[str, list[int]]]) -> list[bool]:
 def mean_policy_loss(losses: Tensor, real: Tensor, by_tool: Tensor) -> Tensor:
     # The tool's tokens were left out of the sum but not of the count, so a long reply shrank the gradient.
     return losses[real & ~by_tool].mean()
-
-
-# ---- 7b. Learning from another model ---------------------------------------------------------------------------------
 
 
 def sampler_weights(logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
@@ -174,7 +182,7 @@ def distillation_loss(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
     return (student.exp() * (student - teacher)).sum(-1)
 
 
-# ---- 8. Your own task ------------------------------------------------------------------------------------------------
+# ---- 10. Your own task -----------------------------------------------------------------------------------------------
 
 
 def word_limit(completions: list[str], limit: list[int | None], **kwargs: Any) -> list[float | None]:
@@ -182,23 +190,6 @@ def word_limit(completions: list[str], limit: list[int | None], **kwargs: Any) -
 
 
 def names_the_day(completions: list[str], day: list[str], **kwargs: Any) -> list[float]:
-    # Naming every day was paid in full. Pay only when the right day is the only one named.
+    # Naming every day was rewarded in full. Give the reward only when the right day is the only one named.
     week = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
     return [float([d for d in week if d in text] == [right]) for text, right in zip(completions, day, strict=True)]
-
-
-# ---- 9. The N details ------------------------------------------------------------------------------------------------
-
-
-def positions(mask: Tensor) -> Tensor:
-    return mask.cumsum(1) - mask
-
-
-def whiten_masked(values: Tensor, mask: Tensor) -> Tensor:
-    # The mean and deviation included the padding, so a batch's advantages depended on how short its rows were.
-    real = values[mask]
-    return (values - real.mean()) / real.std(correction=0) * mask
-
-
-def first_adam_step(gradient: Tensor, rate: float, eps: float) -> Tensor:
-    return -rate * gradient / (gradient.abs() + eps / math.sqrt(1 - 0.999))

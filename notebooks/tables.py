@@ -1,4 +1,4 @@
-"""A short training loop for the world of exact.py, in which an idea is a loss of a few lines, and a fair way to tune.
+"""A short training loop for the toy MDP of exact.py, in which an idea is a loss of a few lines.
 
 There are only 364 responses, so one pass gives the log-probability of every token of every response, as a table
 [364, T]. To sample is then to pick rows of that table, and a response is just its row's number.
@@ -11,7 +11,7 @@ import exact
 import torch
 from torch import Tensor
 
-SEEDS, UPDATES = ([1], 3) if exact.SMALL else ([1, 2, 3], 100)
+SEEDS, UPDATES = [1, 2, 3], 100
 WORLD = exact.World(prompts=["a"], beta=0)
 
 
@@ -29,19 +29,19 @@ def train(
     new_model: Callable = exact.new_model,
     table_of: Callable = transformer_table,
 ) -> list[Tensor]:
-    """Minimise a loss, and return `tables`: the policy's token log-probabilities [364, T] at each update."""
+    """Minimise a loss, and return the policy's token log-probabilities [364, T] at each update. `rate` is Adam's."""
     torch.manual_seed(seed)
-    policy, tables = new_model(), []
+    policy, history = new_model(), []
     optimizer = torch.optim.Adam(policy.parameters())
-    for update in range(min(updates, UPDATES) if exact.SMALL else updates):
+    for update in range(updates):
         optimizer.param_groups[0]["lr"] = rate * (1 - update / updates if anneal else 1)
         vocabulary = table_of(policy)  # [364, T, V]
         logprobs = vocabulary.gather(2, exact.IDS[..., None])[..., 0] * exact.MASK  # [364, T] of the tokens written
-        tables.append(logprobs.detach())
+        history.append(logprobs.detach())
         optimizer.zero_grad()
-        loss_of(logprobs, vocabulary, tables).backward()
+        loss_of(logprobs, vocabulary, history).backward()
         optimizer.step()
-    return tables
+    return history
 
 
 def chances_of(logprobs: Tensor) -> Tensor:

@@ -160,7 +160,7 @@ def chunks(items: list, size: int) -> list[list]:
 
 
 def average(rows: list[dict[str, float]]) -> dict[str, float]:
-    """Return the mean of each figure, over the rows that have it."""
+    """Return the mean of each metric, over the rows that have it."""
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
 

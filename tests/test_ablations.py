@@ -71,7 +71,7 @@ def test_every_switch_has_a_stored_effect(script):
     assert len(ablations.stored(f"{script.__name__}-switches")) == len(ablations.SWITCHES[script.__name__])
 
 
-# ---- The study in the exact world ----
+# ---- The study in the toy MDP ----
 
 
 def test_the_stored_study_has_every_arm_on_every_seed_and_no_other():
@@ -83,8 +83,8 @@ def test_the_stored_study_has_every_arm_on_every_seed_and_no_other():
 @pytest.mark.parametrize("label", ["discount γ = 0.8", "positions count padding"])
 def test_the_stored_study_is_what_the_trainer_does(label):
     detail = study.MEASURED[label]
-    again = [arm(seed=1)[-1]["gap_closed"] for arm in study.arms(detail)["short run"]]
-    assert again == pytest.approx(study.outcomes(detail, "short run")[:, 0], abs=study.SMALLEST_EFFECT)
+    again = [arm(seed=1)[-1]["reward"] for arm in study.arms(detail)["short run"]]
+    assert again == pytest.approx(study.outcomes(detail, "short run", "reward")[:, 0], abs=0.005)
 
 
 def test_every_change_in_the_study_changes_a_setting():
@@ -111,8 +111,13 @@ def test_the_study_lists_every_tag_in_the_scripts():
 )
 def test_a_verdict_needs_an_effect_that_is_clear_and_large(short, settled, verdict, monkeypatch):
     seeds, changes = np.linspace(0, 1, 10), {"short run": short, "optimum test": settled}
-    monkeypatch.setattr(study, "outcomes", lambda _, name: np.array([seeds, seeds + changes[name]]))
+    monkeypatch.setattr(study, "outcomes", lambda _, name, metric: np.array([seeds, seeds + changes[name]]))
     assert study.verdict(study.MEASURED["dropout on"]) == verdict
+
+
+def test_no_detail_is_part_of_the_measure():
+    plain, must_stop = (study.problem(name).world for name in ("plain", "must stop"))
+    assert must_stop.rewards.equal(plain.rewards) and set(study.SMALLEST_EFFECT) == {"reward", "kl"}
 
 
 def test_the_notebook_shows_the_stored_study():

@@ -96,7 +96,7 @@ def test_a_hopeless_task_ends_and_is_explained(tiny, tmp_path, capsys):
     cfg.mask_truncated = False
     run = grpo.train(cfg, [lambda completions: [0] * len(completions)], PROMPTS)
     assert run.prompts_drawn == 2 * 3 * 2
-    assert capsys.readouterr().out.count("Every group in a rollout was tied") == 1
+    assert capsys.readouterr().out.count("only zero-variance groups") == 1
     assert [row["grpo/tied_groups"] for row in read_jsonl(tmp_path / "metrics.jsonl")] == [1, 1]
 
 

@@ -93,7 +93,7 @@ def test_a_folder_of_untouched_handouts_is_graded_by_their_names(tmp_path, capsy
     handouts.main(["homework"])
     assert grade.main(["homework/papers"]) == 1
     said = capsys.readouterr().out
-    assert all(f"my_{name}.py, on the recording of {name}" in said for name in METHODS), said
+    assert all(f"my_{name}.py, on the reference run of {name}" in said for name in METHODS), said
     assert said.count("FAIL  settings") == said.count("FAIL  replay") == len(METHODS), said
 
 
@@ -168,9 +168,9 @@ def test_an_unknown_mistake_is_told_where_to_look(right, wrong, hint, submit):
         ("my_sapo.py", "Nothing to grade"),
         ("docs", "Nothing to grade"),
         ("minimal/grpo.py", "Which paper"),
-        ("minimal/grpo.py --paper gremlins", "no recording of gremlins"),
+        ("minimal/grpo.py --paper gremlins", "no reference run of gremlins"),
         ("minimal --paper sapo", "for one script"),
-        ("minimal/grpo.py --recordings docs", "has no recording"),
+        ("minimal/grpo.py --recordings docs", "has no reference run"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(line, cause, capsys, monkeypatch):

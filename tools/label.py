@@ -1,6 +1,6 @@
 """Give your own feedback: python tools/label.py MODEL_OR_RUN --output label.html
 
-It samples pairs of responses, and writes a page on which you choose the better of each. The page saves your choices as
+It samples pairs of responses, and writes a page on which you choose the better of each. The page saves your labels as
 rows of `prompt`, `chosen` and `rejected`, which minimal/reward_model.py, minimal/dpo.py and rewards.py take as
 --dataset. A few pairs come twice, so that it can tell you how often you agree with yourself.
 """

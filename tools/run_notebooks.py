@@ -1,7 +1,7 @@
 """Run notebooks in full, each in a new kernel on one thread, and store them with their outputs.
 
 python tools/run_notebooks.py        # all of them
-python tools/run_notebooks.py 1 6b   # those with these numbers
+python tools/run_notebooks.py 1 6    # those with these numbers
 
 It prints the processor time of each, which is what docs/course.md gives. A notebook that fails is left as it was.
 Afterwards, look at each plot and read the text beside it, because no test knows whether the two agree.
@@ -34,7 +34,6 @@ def run_and_store(path: Path) -> float:
     notebook.cells.append(nbformat.v4.new_code_cell(CLOCK))
     settings = {
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "notebooks")]),
-        "COURSE_SMALL": "0",
         "OMP_NUM_THREADS": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONWARNINGS": "ignore:IProgress not found",  # tqdm says so where ipywidgets is not installed.
@@ -49,10 +48,10 @@ def run_and_store(path: Path) -> float:
 
 
 def main() -> None:
-    paths = {path.name.split("_")[0]: path for path in sorted(ROOT.glob("notebooks/[0-9]*.ipynb"))}
+    paths = {path.name.split("_")[0].lstrip("0"): path for path in sorted(ROOT.glob("notebooks/[0-9]*.ipynb"))}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("numbers", nargs="*", help="the notebooks to run (default: all)")
-    numbers = parser.parse_args().numbers or list(paths)
+    numbers = [number.lstrip("0") for number in parser.parse_args().numbers] or list(paths)
     if unknown := [number for number in numbers if number not in paths]:
         parser.error(f"There is no notebook {unknown[0]}. Choose from {', '.join(paths)}.")
     for number in numbers:

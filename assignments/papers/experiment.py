@@ -58,11 +58,11 @@ CASES: dict[str, dict[str, tuple[Callable, dict[str, Any]]]] = {
 }
 
 
-def way(script: Any, pay: Callable, settings: dict[str, Any]) -> Callable:
-    """Return a function that runs the script's `train` at a given seed and rate, and returns each update's score."""
+def method(script: Any, score: Callable, settings: dict[str, Any]) -> Callable:
+    """Return a function that trains the script at a given seed and learning rate, and returns each update's score."""
 
     def reward(prompts: list[str], completions: list[str], _ids: list[list[int]]) -> list[float]:
-        return [pay(text.replace("<eos>", "").split()) for text in completions]
+        return [score(text.replace("<eos>", "").split()) for text in completions]
 
     def train(seed: int, rate: float) -> list[float]:
         tokenizer, policy, reference = exact.new_tokenizer(), exact.new_model(), exact.new_model()
@@ -86,8 +86,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     scripts = {"plain GRPO": replay.load_script(ROOT / "minimal/grpo.py"), "yours": replay.load_script(args.path)}
 
     figure, axes = plots.panels(2)
-    for axis, (case, (pay, settings)) in zip(axes, CASES[names[0]].items(), strict=True):
-        contest(axis, case, {label: way(script, pay, settings) for label, script in scripts.items()}, RATES)
+    for axis, (case, (score, settings)) in zip(axes, CASES[names[0]].items(), strict=True):
+        contest(axis, case, {label: method(script, score, settings) for label, script in scripts.items()}, RATES)
         axis.set(ylabel="mean score", ylim=(0, 1.03))
     figure.savefig(output := args.output or args.path.with_suffix(".png"))
     print(f"The picture is in {output}")

@@ -38,11 +38,11 @@ RECORDINGS = replay.CASES / "papers"
 MISTAKES = HERE / "mistakes.json"
 
 # A script is also run on this probe, and compared with what known mistakes gave there. The probe is the same
-# whichever recording is graded, so the hints outlive a change of recording. A script that acts like one of them fails.
+# whichever reference run is graded, so the hints outlive a change of that run. A script that acts like one fails.
 # Its minibatches, heavy KL term and low temperature set the mistakes well apart.
 PROBE = replay.CASES / "grpo"
 PROBE_FLAGS = {"num_updates": 2, "num_epochs": 2, "num_mini_batches": 2, "kl_coef": 0.5, "temperature": 0.5}
-SAME = 5e-3  # Fingerprints this close, as a share of their length, are taken for the same mistake.
+SAME = 5e-3  # Fingerprints this close, as a fraction of their length, are taken for the same mistake.
 
 
 class Run(NamedTuple):
@@ -60,7 +60,7 @@ def method_settings(case: Path) -> dict[str, Any]:
 
 
 def run_script(script: Any, case: Path, settings: dict[str, Any], **flags: Any) -> Run:
-    """Replay a recording through the script's `train`, with the method's `settings` added to its `Config`."""
+    """Replay a reference run through the script's `train`, with the method's `settings` added to its `Config`."""
     read, gradient_norms = set(), []
     train, clip = script.train, torch.nn.utils.clip_grad_norm_
 
@@ -168,7 +168,7 @@ def check_settings(run: Run) -> None:
 
 
 def grade_paper(path: Path, case: Path, hint: str | None = None) -> bool:
-    """Grade the script at `path` on the recording in `case`. If it trains, remember any `hint` for it."""
+    """Grade the script at `path` on the reference run in `case`. If it trains, remember any `hint` for it."""
     scripts, runs = [], []
     if not attempt("the file loads", lambda: scripts.append(replay.load_script(path)), path):
         return False
@@ -180,7 +180,7 @@ def grade_paper(path: Path, case: Path, hint: str | None = None) -> bool:
     matches = attempt("replay", lambda: check_weights(script, case, run), path)
     hidden = known_mistake(script, case.name) if matches else None
     if hidden:
-        fault = f"The recording does not show it, but on other samples your script acts like this mistake: {hidden}"
+        fault = f"The reference run does not show it, but elsewhere your script acts like this mistake: {hidden}"
         print("  FAIL  other samples\n" + textwrap.indent(textwrap.fill(fault, 110), " " * 8))
     if hint and not is_finite(run):
         print("The hint is not stored, since weights that are not finite cannot be compared.")
@@ -196,16 +196,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("path", type=Path, help="a script with its paper in its name, or a folder of them")
     parser.add_argument("--paper", help="the paper, for a script whose name does not say")
-    parser.add_argument("--recordings", type=Path, default=RECORDINGS, help="a folder with one recording to a paper")
+    parser.add_argument("--recordings", type=Path, default=RECORDINGS, help="a folder with each paper's reference run")
     parser.add_argument("--remember", metavar="HINT", help="give this hint to any script that fails as this one does")
     args = parser.parse_args(argv)
 
     cases = [path.parent for path in sorted(args.recordings.glob("*/case.json")) if "method" in read_case(path.parent)]
     names = ", ".join(case.name for case in cases)
     if not cases:
-        parser.error(f"{args.recordings} has no recording. Give a folder with a NAME/case.json that has a `method`.")
+        parser.error(f"{args.recordings} has no reference run. Give a folder with a NAME/case.json with a `method`.")
     if args.paper and args.paper not in [case.name for case in cases]:
-        parser.error(f"There is no recording of {args.paper}. Choose from {names}.")
+        parser.error(f"There is no reference run of {args.paper}. Choose from {names}.")
     if (args.paper or args.remember) and args.path.is_dir():
         parser.error("--paper and --remember are for one script. Give a file, and not a folder.")
     paths = sorted(args.path.glob("*.py")) if args.path.is_dir() else [args.path]
@@ -222,7 +222,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     failed = 0
     for path, case in work.items():
-        print(f"{path}, on the recording of {case.name}")
+        print(f"{path}, on the reference run of {case.name}")
         passed = grade_paper(path.resolve(), case, args.remember)
         print("Passed.\n" if passed else "Not passed yet.\n")
         failed += not passed

@@ -1,4 +1,4 @@
-"""What the hand-outs and the grader know about each paper. The settings that are graded come from its recording."""
+"""What the hand-outs and the grader know about each paper. The settings that are graded come from its reference run."""
 
 from typing import NamedTuple
 

@@ -25,7 +25,7 @@ def labelled_pairs(count: int, certain: bool) -> torch.Tensor:
 
 
 def fit(loss: Callable, beta: float, pairs: torch.Tensor, steps: int) -> list[dict[str, float]]:
-    """Train on all the pairs at each step, and return the exact figures at every step."""
+    """Train on all the pairs at each step, and return the exact metrics at every step."""
     policy, history, (chosen, rejected) = exact.new_model(), [], pairs.T
     optimizer = torch.optim.Adam(policy.parameters(), 3e-3)
     for _ in range(steps + 1):

@@ -28,7 +28,7 @@ LIMIT = 1e-4  # for KL(policy, optimum) / KL(reference, optimum)
 
 
 def matches(completions: list[str], **kwargs: Any) -> list[float]:
-    """Notebook 4's reward: a point for each word that matches `c a b c a` in its place."""
+    """Notebook 6's reward: a point for each word that matches `c a b c a` in its place."""
     return [float(sum(a == b for a, b in zip(text.split(), "cabca", strict=False))) for text in completions]
 
 

@@ -111,7 +111,7 @@ FAULTS = {
     ),
     "reward_pays_for_length": Fault(
         "responses are longer within a few updates and seldom stop, while the KL stays moderate",
-        "The policy learns what is really paid for. Any words will do, so the entropy rises.",
+        "The policy learns what is really rewarded. Any words will do, so the entropy rises.",
         {},
         pays_by_the_word,
     ),

@@ -83,6 +83,6 @@ def held_out_metrics(run: AnyRun, rollout: Rollout) -> Row:
 
 def pass_at_k(n: int, passed: int, k: int) -> float:
     """Estimate the chance that at least one of k responses passes, given that `passed` out of n did."""
-    # This is the share of all ways to choose k of the n that hold a pass. It is unbiased (arXiv 2107.03374), which
+    # This is the fraction of all sets of k responses that hold a pass. It is unbiased (arXiv 2107.03374), which
     # 1 - (1 - passed / n)^k is not.
     return 1 - math.comb(n - passed, k) / math.comb(n, k)

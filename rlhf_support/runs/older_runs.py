@@ -58,7 +58,7 @@ def may_be_read_otherwise(run: AnyRun) -> bool:
 
 
 def verdict_prompts() -> list[str]:
-    """Openings that lead up to a verdict. They are easier, but what is learned on them hardly carries over."""
+    """Prompts that lead up to a verdict. They are easier, but what is learned on them hardly carries over."""
     subjects = """movie, book, hotel, meal, concert, game, trip, party, show, album, lecture, meeting, weekend, museum,
         play, course, flight, new phone, old house, restaurant, interview, festival, story, match, wedding, city,
         service, ending, first day, new job, sequel, holiday"""

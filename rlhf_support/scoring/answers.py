@@ -1,6 +1,6 @@
 """Reading a response's final answer, and comparing it with a solution.
 
-The policy learns whatever the checker really pays for. If any number in the text could match, it would learn to list
+The policy learns whatever the checker really rewards. If any number in the text could match, it would learn to list
 numbers. If "8,000" did not match 8000, it would be punished for right answers. So we find one final answer, as a
 person would. A strict reader takes it if it is a plain number, and math-verify gets the rest. Nothing that a model
 writes is ever run as code. The tests run the example under each step.

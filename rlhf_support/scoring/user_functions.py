@@ -175,7 +175,7 @@ class TrainerState(list):
 
 
 class LogMetric(list):
-    """log_metric(name, value) adds a figure to metrics.jsonl."""
+    """log_metric(name, value) adds a metric to metrics.jsonl."""
 
     def __init__(self, episodes: list[Episode]) -> None:
         super().__init__(None for _ in episodes)

@@ -128,7 +128,7 @@ const ACTIONS = {
   undo: () => change(choices().slice(0, -1)),
   save,
   claim: () => change(read(UNNAMED)),
-  afresh: () => confirm(`Erase the choices of ${labeller} from this browser?`) && change([]),
+  afresh: () => confirm(`Erase the labels of ${labeller} from this browser?`) && change([]),
   start: () => become(byId("name").value),
   leave: () => become(""),
 };

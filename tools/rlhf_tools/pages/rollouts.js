@@ -34,7 +34,7 @@ function showGroup(run, group, limit) {
   const notes = [];
   if ("mean" in group) notes.push(`Mean score: ${figure(group.mean)}.`);
   else if (run.group_size > 1) notes.push("The run folder lacks part of this group, so its mean score is unknown.");
-  if (group.tied) notes.push("The scores are tied: a zero-variance group favours no response.");
+  if (group.tied) notes.push("The scores are equal: a zero-variance group favours no response.");
   if (rows.length < run.group_size) notes.push(`Showing ${rows.length} of its ${run.group_size} responses.`);
   const turnsOf = (row) => (row.tokens && state.colour !== "none" ? tokenTurns(row, limit) : textTurns(row));
   const responses = element("div", "", ...rows.map((row) => showResponse(run, row, turnsOf(row))));
