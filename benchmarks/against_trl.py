@@ -16,16 +16,18 @@ from pathlib import Path
 
 import torch
 
+from rlhf_support.models.speed import multiply
+
 # The short PPO has only the 2019 algorithm and TRL only its own, so the full script meets each on its own work.
 OTHERS = {"ppo": ["trl"], "ppo2019": ["short"], "grpo": ["trl", "short"], "instructions": ["trl"]}
 
 
-def matmul_rate() -> float:
-    """The best of five large float32 products, in operations a second."""
-    a, out, seconds = torch.randn(2048, 2048), torch.zeros(2048, 2048), []
+def matmul_rate(bf16: bool) -> float:
+    """The best of five large products, in operations a second."""
+    a, seconds = torch.randn(2048, 2048, dtype=torch.bfloat16 if bf16 else torch.float32), []
     for _ in range(5):
         started = time.perf_counter()
-        torch.mm(a, a, out=out)
+        multiply(a, a, None)
         seconds.append(time.perf_counter() - started)
     return 2 * 2048**3 / min(seconds)
 
@@ -67,7 +69,7 @@ def main() -> None:
             for turn in range(args.repeats + 1):
                 for side, worker in workers.items():
                     results[side].append(take_turn(worker))
-                    rates.append(matmul_rate())
+                    rates.append(matmul_rate(args.bf16))
                     print(f"turn {turn}, {side}: {results[side][-1]}", flush=True)
         finally:
             for worker in workers.values():

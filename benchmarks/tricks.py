@@ -43,7 +43,7 @@ WORK: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def swap(script: Any, name: str, plain: Callable) -> None:
+def swap(script: Any, name: str, plain: object) -> None:
     """Replace a function in a script, and in each module of the package that has it."""
     for module in [script, *(module for key, module in sys.modules.items() if key.startswith("rlhf_support."))]:
         if name in vars(module):
@@ -82,7 +82,7 @@ def with_plain_adam(_script: Any) -> None:
     vars(torch.optim)["AdamW"] = lambda *args, fused, **kwargs: adam(*args, **kwargs)
 
 
-def replacing(name: str, plain: Callable) -> Callable[[Any], None]:
+def replacing(name: str, plain: object) -> Callable[[Any], None]:
     return lambda script: swap(script, name, plain)
 
 
@@ -92,6 +92,7 @@ TRICKS: dict[str, tuple[str, Callable[[Any], None]]] = {
     "fused GELU": ("ppo", lambda script: without_forward(script, "NewGELUActivation")),
     "sparse embeddings": ("ppo", lambda script: without_forward(script, "Embedding")),
     "oneDNN for the vocabulary": ("ppo", lambda script: plain_product_if(script, lambda w: len(w) > 30_000)),
+    "oneDNN on AMD": ("ppo", replacing("MKL_IS_SLOW", False)),
     "fused Adam": ("ppo", with_plain_adam),
     "freed memory is kept": ("ppo", replacing("keep_freed_memory", lambda: None)),
     "draw by cumulative sum": ("ppo", replacing("draw", lambda probs, _: torch.multinomial(probs, 1))),

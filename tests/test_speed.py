@@ -48,23 +48,30 @@ def test_skipping_tied_groups_leaves_the_gradient(tiny, average):
 
 def test_lean_layers_sparse_embeddings_and_the_fused_gelu_give_the_stock_gradient(tiny, kind, monkeypatch):
     monkeypatch.setattr("rlhf_support.models.speed.LARGE_VOCABULARY", 30)
+    monkeypatch.setattr("rlhf_support.models.speed.MKL_IS_SLOW", True)
     seq2seq, ids = kind in ("t5", "bart"), torch.arange(30).view(3, 10) % 7
     run = start(grpo, tiny(kind))
     ours = run.policy
     stock = (hf.AutoModelForSeq2SeqLM if seq2seq else hf.AutoModelForCausalLM).from_pretrained(tiny(kind))
     with speed_ups(run):
         changed = {type(module).__name__ for module in ours.modules() if "forward" in vars(module)}
-        assert kind != "gpt2" or changed == {"Linear", "Embedding", "NewGELUActivation"}
+        assert kind != "gpt2" or changed == {"Linear", "Embedding", "NewGELUActivation", "Conv1D"}
         for model in ours, stock, ours, stock:  # twice, so that gradients add up
             model(ids, **{"decoder_input_ids": ids} if seq2seq else {}).logits.sin().sum().backward()
     assert distance(*(torch.cat([w.grad.flatten() for w in model.parameters()]) for model in (ours, stock))) < 1e-5
 
 
+@pytest.mark.parametrize("mkl_is_slow", [False, True])
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("rows, outputs", [(5, 40_000), (5, 7), (100, 7)])
-def test_each_way_to_multiply_gives_the_stock_result(rows, outputs, bias):
-    layer, inputs = torch.nn.Linear(8, outputs, bias=bias), torch.randn(2, rows, 8)
-    assert torch.allclose(LeanLinear.apply(inputs, layer.weight, layer.bias), layer(inputs), atol=1e-5)
+@pytest.mark.parametrize("rows, outputs", [(5, 40_000), (5, 7), (100, 7), (1, 7), (0, 7), (5, 1)])
+def test_each_way_to_multiply_gives_the_stock_result_and_gradient(rows, outputs, bias, mkl_is_slow, monkeypatch):
+    monkeypatch.setattr("rlhf_support.models.speed.MKL_IS_SLOW", mkl_is_slow)
+    layer, inputs = torch.nn.Linear(8, outputs, bias=bias), torch.randn(2, rows, 8, requires_grad=True)
+    results = LeanLinear.apply(inputs, layer.weight, layer.bias), layer(inputs)
+    assert torch.allclose(*results, atol=1e-5)
+    grad = torch.randn(2, rows, outputs) / outputs**0.5
+    ours, stock = (torch.autograd.grad(result, [inputs, *layer.parameters()], grad) for result in results)
+    torch.testing.assert_close(ours, stock, atol=1e-5, rtol=1e-4)
 
 
 def test_fused_adam_is_adam():

@@ -17,11 +17,11 @@ from reward import is_answer, unasked
 from tqdm import tqdm
 
 
-def own_answers(model_name: str, requests: list[str], length: int) -> list[str]:
+def own_answers(model_name: str, requests: list[str], length: int, bf16: bool) -> list[str]:
     """Return the model's likeliest answer to each request, of up to `length` tokens."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.bfloat16 if bf16 else torch.float32)
     answers = []
     for start in tqdm(range(0, len(requests), 96), "Writing answers", unit="batch"):
         chats = [[{"role": "user", "content": request}] for request in requests[start : start + 96]]
@@ -57,10 +57,10 @@ def demonstrate(request: dict, answer: str) -> dict | None:
     return None
 
 
-def demonstrations(model_name: str, count: int, length: int = 72) -> list[dict]:
+def demonstrations(model_name: str, count: int, bf16: bool, length: int = 72) -> list[dict]:
     """Return `count` rows of a prompt and its completion. An answer serves a few times, with new constraints."""
     requests = [make_request(TRAIN_TOPICS) for _ in range(count // 3)]
-    answers = map(tidy, own_answers(model_name, [each["request"] for each in requests], length))
+    answers = map(tidy, own_answers(model_name, [each["request"] for each in requests], length, bf16))
     usable = []
     for request, answer in zip(requests, answers, strict=True):
         is_refusal = "sorry" in answer

@@ -28,14 +28,17 @@ import grpo
 HERE = Path(__file__).resolve().parent
 PROJECT = Path(grpo.__file__).parent  # the clone that `pip install -e .` was run in, wherever you copy this folder
 
+# bfloat16 is faster on a CPU that has instructions for it, and much slower on any other.
+BF16 = torch.cpu._is_avx512_bf16_supported()
+
 # The functions of reward.py. The trainer logs them all, and trains on `guarded` alone.
 REWARDS = ["passed", "obeyed", "answered", "unasked", "guarded", "flawless"]
 
 # Flags for both trainers. A temperature below 1 keeps this small model's samples coherent. We use no KL penalty, which
 # would hold the policy near the warm start but slow GRPO down. The guards in reward.py take its place. With so large an
 # --eval_every, a run evaluates only before and after.
-BOTH = """--response_length 112 --temperature 0.8 --kl_coef 0 --learning_rate 6e-5 --anneal_lr true --num_mini_batches 4
-    --micro_batch_size 4 --save_every 5 --eval_every 1000 --eval_greedy true --eval_by category"""
+BOTH = """--response_length 112 --temperature 0.8 --kl_coef 0 --learning_rate 4e-5 --anneal_lr true --num_mini_batches 4
+    --micro_batch_size 4 --save_every 10 --eval_every 20 --eval_greedy true --eval_by category"""
 METHODS = {
     # GRPO's published loss favours short right answers. The variant Dr. GRPO weighs all tokens alike.
     "grpo": "--preset dr_grpo --batch_size 64 --num_generations 4",
@@ -46,7 +49,7 @@ METHODS = {
 }
 # A response costs PPO about three times as much as GRPO, so in the same time it makes fewer updates, of half the size.
 SIZES = {
-    "full": {"demonstrations": 1536, "test_prompts": 200, "grpo_updates": 40, "ppo_updates": 24},
+    "full": {"demonstrations": 768, "test_prompts": 200, "grpo_updates": 100, "ppo_updates": 24},
     "short": {"demonstrations": 384, "test_prompts": 60, "grpo_updates": 6, "ppo_updates": 4},
 }
 
@@ -66,10 +69,10 @@ def warm_start(args: argparse.Namespace, sizes: dict[str, int]) -> None:
     first, second = folder / "demonstrations1.jsonl", folder / "demonstrations2.jsonl"
     if not second.exists():
         random.seed(f"demonstrations {args.seed}")
-        rows = demonstrations(args.model, 2 * (half + 64))  # minimal/sft.py holds up to 64 rows out.
+        rows = demonstrations(args.model, 2 * (half + 64), BF16)  # minimal/sft.py holds up to 64 rows out.
         write_rows(first, rows[: half + 64])
         write_rows(second, rows[half + 64 :])
-    flags = f"--seed {args.seed} --batch_size 8 --micro_batch_size 2 --num_updates {half // 8}".split()
+    flags = f"--seed {args.seed} --batch_size 8 --micro_batch_size 4 --num_updates {half // 8} --bf16 {BF16}".split()
     fine_tune(args.model, folder / "sft_halfway", ["--dataset", first, "--learning_rate", 2e-4, *flags])
     fine_tune(folder / "sft_halfway", folder / "sft", ["--dataset", second, "--learning_rate", 1e-4, *flags])
 
@@ -91,10 +94,8 @@ def trainer_flags(args: argparse.Namespace, sizes: dict[str, int]) -> list[str]:
     flags += ["--reward_weights", *(int(name == trained_on) for name in REWARDS)]
     flags += ["--seed", args.seed, "--num_updates", sizes[f"{args.method}_updates"]]
     flags += BOTH.split() + METHODS[args.method].split()
-    # bfloat16 is faster on a CPU that has instructions for it, and much slower on any other.
-    # A run that resumes keeps what it began with.
-    if not (folder / "rl/config.json").exists() and not torch.accelerator.is_available():
-        flags += ["--bf16", torch.cpu._is_avx512_bf16_supported()]
+    if not (folder / "rl/config.json").exists():  # A run that resumes on another CPU keeps what it began with.
+        flags += ["--bf16", BF16]
     return list(map(str, flags))
 
 

@@ -18,6 +18,9 @@ from torch.utils.checkpoint import checkpoint
 from rlhf_support.protocols import AnyConfig, AnyRun
 
 LARGE_VOCABULARY = 30_000
+# MKL, PyTorch's usual matrix library on x86, runs at half speed on AMD's processors with AVX-512. Only AMD has SSE4a.
+CPU = getattr(torch.cpu, "get_capabilities", dict)()
+MKL_IS_SLOW = bool(CPU.get("sse4a") and CPU.get("avx512_f"))
 
 
 @contextmanager
@@ -70,6 +73,8 @@ def faster_forward(cfg: AnyConfig, module: Any) -> Callable | None:
         return partial(nn.functional.gelu, approximate="tanh")
     if type(module) is nn.Linear and not cfg.bf16:
         return lambda inputs: LeanLinear.apply(inputs, module.weight, module.bias)
+    if type(module) is transformers.Conv1D and MKL_IS_SLOW and not cfg.bf16:  # GPT-2's linear layer
+        return lambda inputs: LeanLinear.apply(inputs, module.weight.T, module.bias)
     # A batch uses few rows of an embedding table. A sparse gradient adds just those to the dense one that is there.
     # Without it, ppo.py takes 9% longer.
     is_large_table = type(module) is nn.Embedding and len(module.weight) > LARGE_VOCABULARY
@@ -79,7 +84,7 @@ def faster_forward(cfg: AnyConfig, module: Any) -> Callable | None:
 
 
 class LeanLinear(torch.autograd.Function):
-    """A linear layer whose forward product is done by `multiply`. Its gradients are the usual ones."""
+    """A linear layer whose products are done by `multiply`."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -91,16 +96,19 @@ class LeanLinear(torch.autograd.Function):
         inputs, weight = ctx.saved_tensors
         wants_inputs, wants_weight, wants_bias = ctx.needs_input_grad
         rows = grad.flatten(0, -2)
-        inputs_grad = grad @ weight if wants_inputs else None
-        weight_grad = rows.T @ inputs.flatten(0, -2) if wants_weight else None
+        inputs_grad = multiply(grad, weight.T, None) if wants_inputs else None
+        weight_grad = multiply(rows.T, inputs.flatten(0, -2).T, None) if wants_weight else None
         return inputs_grad, weight_grad, rows.sum(0) if wants_bias else None
 
 
 def multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Apply a linear layer, avoiding two shapes at which MKL, PyTorch's usual matrix library on x86, is slow."""
+    """Apply a linear layer, avoiding the cases in which MKL is slow."""
     rows = inputs.flatten(0, -2)
     mkl = inputs.is_cpu and torch.backends.mkl.is_available()
-    # A whole vocabulary goes to its other library, oneDNN. Without that, ppo.py takes 11% longer.
+    # PyTorch has another library, oneDNN. Without it, on an AMD Zen 5, ppo.py takes XX% longer.
+    if mkl and MKL_IS_SLOW and rows.dtype == torch.float32 and min(rows.shape) >= 4:
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    # A whole vocabulary goes to oneDNN on any processor. Without that, ppo.py takes 11% longer.
     if mkl and len(rows) and len(weight) > LARGE_VOCABULARY:
         return nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
     # The sampler's few rows are multiplied transposed. Without that, grpo.py's sampling takes 6% longer.
