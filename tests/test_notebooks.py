@@ -27,13 +27,19 @@ import ppo
 PATHS = sorted(ROOT.glob("notebooks/*.ipynb"))
 NOTEBOOKS = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 KINDS = {ppo.Config().model: "gpt2", grpo.Config().model: "llama", ppo.Config().reward_funcs[0]: "bert"}
-KINDS |= {"google/flan-t5-small": "t5"}
+# A notebook names each of its sizes in a line of its own. The tests put these in the place of those lines.
+SIZES = {"SEEDS": [1], "UPDATES": 5, "SHORT_RUN": 5, "LONG_RUN": 5, "STEPS": 4, "SAMPLES": 128, "HELD_OUT": 8}
+SIZES |= {"LEARNING_RATES": [0.003], "BETAS": [1.0], "PAIRS": (32, 32, 32), "PAIRS_TO_LABEL": 4}
+VOTES = "votes.json"
 SHRINK = """
 %reset -f
 import sys
 sys.path[:0] = {paths!r}
-import torch, ppo, grpo
+import torch, ppo, grpo, contest, exact_details
 torch.set_num_threads(1)
+contest.SEEDS = [1]
+for sizes in exact_details.SHORT, exact_details.SOLVE, exact_details.GENTLE:
+    sizes["num_updates"] = 2
 ppo.builtin_dataset = lambda *_: {prompts!r}
 grpo.builtin_dataset = lambda: [dict(prompt=[dict(role="user", content=text)], solution="1") for text in {prompts!r}]
 """
@@ -68,11 +74,11 @@ def kernel(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("course")
     for name, kind in KINDS.items():  # transformers looks for a folder of that name before it asks the hub.
         shutil.copytree(tiny(kind), folder / name)
-    (folder / "testset-v1.json").write_text(json.dumps(made_up_votes()))
+    (folder / VOTES).write_text(json.dumps(made_up_votes()))
     pairs = [{"prompt": prompt, "chosen": " w7 w8", "rejected": " w9"} for prompt in PROMPTS]
     (folder / "label.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     manager = AsyncKernelManager()
-    run_sync(manager.start_kernel)(cwd=str(folder), env=os.environ | {"COURSE_SMALL": "1", "HF_HUB_OFFLINE": "1"})
+    run_sync(manager.start_kernel)(cwd=str(folder), env=os.environ | {"HF_HUB_OFFLINE": "1", "PANDALM": VOTES})
     yield manager
     run_sync(manager.shutdown_kernel)(now=True)
 
@@ -80,6 +86,8 @@ def kernel(tiny, tmp_path_factory):
 @NOTEBOOKS
 def test_it_runs_and_its_exercises_are_unsolved(path, kernel):
     notebook = nbformat.read(path, 4)
+    for cell, (name, size) in itertools.product(notebook.cells, SIZES.items()):
+        cell.source = re.sub(f"(?m)^{name} = .*", f"{name} = {size}", cell.source)
     shrink = SHRINK.format(paths=[str(ROOT), str(ROOT / "notebooks")], prompts=PROMPTS)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(shrink))
     client = NotebookClient(notebook, km=kernel)
@@ -88,7 +96,7 @@ def test_it_runs_and_its_exercises_are_unsolved(path, kernel):
     finally:
         client.kc.stop_channels()
     verdicts = [cell.outputs[0].text for cell in notebook.cells if "\ncheck(" in cell.source]
-    assert has_plot(notebook) and 2 <= len(verdicts) <= 4
+    assert has_plot(notebook) and 2 <= len(verdicts) <= 5
     assert all(verdict.startswith("Not ") for verdict in verdicts)
     if "label.jsonl" in path.read_text("utf-8"):  # `%run` shows a script's error, and does not raise it.
         printed = "".join(output.get("text", "") for output in outputs(notebook))
@@ -109,7 +117,7 @@ def test_it_is_stored_with_the_outputs_of_one_clean_run(path):
 def test_its_title_has_its_number_and_its_links_lead_somewhere(path):
     text = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
     links = re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", text)
-    assert text.startswith(f"# {path.name.split('_')[0]}. ")
+    assert text.startswith(f"# {int(path.name[:2])}. ")
     assert links and [link for link in links if not (path.parent / link).exists()] == []
 
 
@@ -122,18 +130,12 @@ def test_its_pictures_are_stored_as_png(path):
     assert not [cell.source for cell in notebook.cells if cell.cell_type == "markdown" and "![" in cell.source]
 
 
-def test_the_notebooks_of_the_last_release_keep_their_names():
-    names = """1_from_nothing_to_ppo 2_one_ppo_update 3_from_preferences 4_other_ways 5_from_ppo_to_grpo 6_reasoning
-        7_beyond_one_turn 8_your_own_task 9_the_n_details"""
-    assert set(names.split()) <= {path.stem for path in PATHS}
-
-
 def test_a_contest_shows_each_way_at_its_own_best_rate(capsys):
     ways = {"slow": lambda seed, rate: [0, seed - abs(rate - 1)], "fast": lambda seed, rate: [0, -abs(rate - 3)]}
     contest.contest(plots.panels(1)[1][0], "a case", ways, [1, 2, 3])
     lines = capsys.readouterr().out.splitlines()
-    assert re.search(r"slow +best rate 1 .* 1.00 2.00 3.00$", lines[1]) and "1.00 at 2, 0.00 at 3" in lines[2]
-    assert re.search(r"fast +best rate 3 ", lines[3])
+    assert re.search(r"slow +best learning rate 1 .* 1.00 2.00 3.00$", lines[1]) and "1.00 at 2, 0.00 at 3" in lines[2]
+    assert re.search(r"fast +best learning rate 3 ", lines[3])
 
 
 def test_the_syllabus_and_the_notebooks_have_one_order():

@@ -21,7 +21,8 @@ def own_answers(model_name: str, requests: list[str], length: int, bf16: bool) -
     """Return the model's likeliest answer to each request, of up to `length` tokens."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.bfloat16 if bf16 else torch.float32)
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=dtype)
     answers = []
     for start in tqdm(range(0, len(requests), 96), "Writing answers", unit="batch"):
         chats = [[{"role": "user", "content": request}] for request in requests[start : start + 96]]

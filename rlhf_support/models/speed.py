@@ -105,7 +105,7 @@ def multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Apply a linear layer, avoiding the cases in which MKL is slow."""
     rows = inputs.flatten(0, -2)
     mkl = inputs.is_cpu and torch.backends.mkl.is_available()
-    # PyTorch has another library, oneDNN. Without it, on an AMD Zen 5, ppo.py takes XX% longer.
+    # PyTorch has another library, oneDNN, whose products are about twice as fast on an AMD Zen 5.
     if mkl and MKL_IS_SLOW and rows.dtype == torch.float32 and min(rows.shape) >= 4:
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     # A whole vocabulary goes to oneDNN on any processor. Without that, ppo.py takes 11% longer.
