@@ -457,7 +457,7 @@ def replace_tied_groups(run: Run, rollout: Rollout, update: int) -> Rollout:
             break
         pool = rollouts.concatenate([rollout, score(run, sample(run, next_groups(run), (update, attempt)))])
         tied = is_tied(pool.scores.view(-1, size)).repeat_interleave(size)  # [2 * B]
-        rollout = pool[tied.argsort(stable=True)[: cfg.batch_size]]  # Untied groups sort first.
+        rollout = pool[tied.argsort(stable=True)[: cfg.batch_size]]  # Groups whose rewards differ sort first.
     return rollout
 
 

@@ -2,7 +2,7 @@
 
 A rule takes the place of a person at label.py's page, in Chromium. It prefers the response that speaks in the first
 person, and calls a tie if both do or neither does. After each number of --choices the page's file is saved, and
-minimal/dpo.py trains on it for 8 updates. Then we count how often the policy follows the rule, on new openings.
+minimal/dpo.py trains on it for 8 updates. Then we count how often the policy follows the rule, on new prompts.
 """
 
 import argparse

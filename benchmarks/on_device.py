@@ -87,7 +87,7 @@ def measure(name: str, repeats: int, **settings: Any) -> list[str]:
 def run_tests(device: torch.device) -> tuple[bool, str]:
     """Run the default tests, and return whether they passed, and pytest's last line."""
     command, root = [sys.executable, "-m", "pytest", "-q"], Path(__file__).resolve().parent.parent
-    print(f"Running the tests. The recordings and tests/test_device.py use {device}.", flush=True)
+    print(f"Running the tests. The reference runs and tests/test_device.py use {device}.", flush=True)
     result = subprocess.run(
         command, cwd=root, stdout=subprocess.PIPE, text=True, env=os.environ | {"DEVICE": device.type}
     )

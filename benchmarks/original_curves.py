@@ -62,7 +62,7 @@ def gaps(ours: Curves, theirs: Curves) -> dict[str, float]:
         # This is Student's t. Both trainers' seeds estimate the variance, so ours may be few.
         variance = (len(a) * a.var(0) + len(b) * b.var(0)) / (len(a) + len(b) - 2)
         error = np.sqrt(variance * (1 / len(a) + 1 / len(b)))
-        # The KL coefficient starts alike for every seed. There only the recording's five digits limit the match.
+        # The KL coefficient starts alike for every seed. There only the reference run's five digits limit the match.
         largest[name] = float(np.max(abs(a.mean(0) - b.mean(0)) / error.clip(min=1e-4 * abs(b.mean(0)) + 1e-12)))
     return largest
 

@@ -3,7 +3,7 @@
     python benchmarks/tricks.py                      every trick, on the row of work where it matters most
     python benchmarks/tricks.py --beside ../older    both default updates, beside the scripts in that folder
     python benchmarks/tricks.py --turns              an episode of three turns, beside one turn with as many tokens
-    python benchmarks/tricks.py --samples            the share of an update's time that writing samples.jsonl takes
+    python benchmarks/tricks.py --samples            the fraction of an update's time that writing samples.jsonl takes
 
 Each side is a process with one thread, and they take turns, an update at a time. A time is the median of the updates'
 CPU seconds after a warm-up. The learning rate is 0, so both sides do the same work at every turn.

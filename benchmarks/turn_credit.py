@@ -38,7 +38,7 @@ def right_turns(completions: list[str], steps: list[tuple]) -> list[float]:
 
 
 def learning_curve(script: Any, each_turn: bool, rate: float, seed: int) -> list[float]:
-    """Return the share of right turns at each update."""
+    """Return the fraction of right turns at each update."""
     core = Tokenizer(models.WordLevel({letter: i for i, letter in enumerate(LETTERS)}))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     torch.manual_seed(seed)

@@ -266,7 +266,7 @@ def report_default(name: str, window: int = 4) -> None:
     table_row("default", *cells)
 
     score, kl = (plots.smoothed(runs, metric, window).mean(0) for metric in ("score", "kl"))
-    what, digits = ("The classifier's score", 1) if name == "ppo" else ("The share of right answers", 2)
+    what, digits = ("The classifier's score", 1) if name == "ppo" else ("The accuracy", 2)
     titles = f"{what} goes from {score[0]:z.{digits}f} to {score[-1]:.{digits}f}", f"That takes a KL of {kl[-1]:.1f}"
     IMAGES.mkdir(exist_ok=True)
     plots.spread({f"{name}.py": runs}, window, titles).savefig(IMAGES / f"{name}.png")

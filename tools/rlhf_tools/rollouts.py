@@ -55,7 +55,7 @@ def choose_rollouts(run: Run, size: float, only: Sequence[int] = ()) -> Rollouts
 
     updates = (list(lines) for _, lines in itertools.groupby(whole_lines(), lambda line: line.update))
     for lines, following in itertools.pairwise(itertools.chain(updates, [[]])):
-        # An update gets the share of the page that it has of the file, and the first and the last get more.
+        # An update gets the fraction of the page that it has of the file, and the first and the last get more.
         share = 1 / len(set(only)) if only else sum(len(line.text) for line in lines) / max(file_size, 1)
         share = share * (1 - 2 * ENDS_SHARE) + ENDS_SHARE * [found.num_rows == 0, not following].count(True)
         found.room_for_texts += size * share * (1 - TOKENS_SHARE)
