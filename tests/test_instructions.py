@@ -119,8 +119,8 @@ def follow(speller, tmp_path, monkeypatch):
     model.save_pretrained(shutil.copytree(speller, tmp_path / "tiny"))
     write = demonstrations.own_answers
 
-    def sensible_answers(name, requests, length):  # A random model's own would all be rejected.
-        assert len(write(name, requests[:2], 3)) == 2
+    def sensible_answers(name, requests, length, bf16):  # A random model's own would all be rejected.
+        assert len(write(name, requests[:2], 3, bf16)) == 2
         return [f"Think of {request} {ANSWER}" for request in requests]
 
     def in_this_process(command):
