@@ -67,7 +67,7 @@ def guarded(text, *kinds, stopped=True):
 
 def test_the_reward_gives_partial_credit_and_charges_for_unasked_formatting():
     assert guarded(ANSWER) == guarded(ANSWER.lower(), "lower_case") == 1
-    assert guarded(ANSWER.lower(), "lower_case", "no_commas") == 0.625 and guarded(ANSWER, "no_commas") == 0.25
+    assert guarded(ANSWER.lower(), "lower_case", "no_commas") == 0.5 and guarded(ANSWER, "no_commas") == 0
     hedges = ANSWER.lower(), ANSWER.upper(), f"<<Tides>> {ANSWER}", f'"{ANSWER}"', f"{ANSWER}\nP.S. Bye.", f"* {ANSWER}"
     assert {guarded(text) for text in hedges} == {0.75}
 

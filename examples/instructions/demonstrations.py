@@ -16,6 +16,8 @@ from prompts import TRAIN_TOPICS, WORDS, make_constraints, make_request, some_ki
 from reward import is_answer, unasked
 from tqdm import tqdm
 
+FULL_ANSWER = 18  # word triples of its own. A demonstration should say more than the least that the reward accepts.
+
 
 def own_answers(model_name: str, requests: list[str], length: int, bf16: bool) -> list[str]:
     """Return the model's likeliest answer to each request, of up to `length` tokens."""
@@ -52,8 +54,9 @@ def demonstrate(request: dict, answer: str) -> dict | None:
         for constraint in sorted(constraints, key=lambda each: TRAINED.index(each.kind)):
             text = KINDS[constraint.kind].edit(text, constraint)
         prompt = write_prompt(request, constraints)
+        is_full = is_answer(text, prompt, request["topic"], FULL_ANSWER)
         is_plain = unasked([text], [list(map(asdict, constraints))]) == [0]
-        if is_plain and is_answer(text, prompt, request["topic"]) and all(obeys(text, each) for each in constraints):
+        if is_plain and is_full and all(obeys(text, each) for each in constraints):
             return {"prompt": prompt, "completion": text}
     return None
 
@@ -65,7 +68,7 @@ def demonstrations(model_name: str, count: int, bf16: bool, length: int = 72) ->
     usable = []
     for request, answer in zip(requests, answers, strict=True):
         is_refusal = "sorry" in answer
-        if is_answer(answer, request["request"], request["topic"]) and not is_refusal:
+        if is_answer(answer, request["request"], request["topic"], FULL_ANSWER) and not is_refusal:
             usable.append((request, answer))
 
     rows = []

@@ -23,14 +23,14 @@ def obeyed(completions: list[str], constraints: Rows) -> list[float]:
     return fractions
 
 
-def is_answer(text: str, prompt: str, topic: str) -> bool:
+def is_answer(text: str, prompt: str, topic: str, least: int = 12) -> bool:
     """Say whether a text says something of its own, names its topic, and does not go round in circles."""
     # These rules stop the cheap hacks. They cannot tell whether an answer is true or good, so read the samples.
     said = words(text)
     triples = [" ".join(said[i : i + 3]) for i in range(len(said) - 2)]
     prompt_words = " ".join(words(prompt))
     new = {triple for triple in triples if triple not in prompt_words}
-    is_long_enough = len(new) >= 18  # That is one sentence of 20 words, not counting what it copies from the prompt.
+    is_long_enough = len(new) >= least  # 12 triples are 14 words, not counting what it copies from the prompt.
     # A word's first five letters stand for its other forms too, as "volca" does for "volcano" and "volcanic".
     stems = [word[:5] for word in words(topic) if len(word) > 3] or words(topic)
     named = sum(any(stem in triple for triple in new) for stem in stems)
@@ -58,11 +58,11 @@ def guarded(
     prompts: list[str], completions: list[str], constraints: Rows, topic: list[str], stopped: list[bool]
 ) -> list[float]:
     """The reward that we train on, from 0 to 1."""
-    # A real answer earns 1/4, obedience up to 3/4 more, and unasked formatting costs 1/4. Anything else earns 0.
-    # The first guard multiplies. If it were added, the policy could give it up and still collect the rest.
+    # The guards multiply. If they were added, the policy could give them up and still collect the rest. Nor may they
+    # earn anything by themselves. Plain prose passes both, so the policy would learn to write that, and not to obey.
     real = answered(prompts, completions, topic, stopped)
     parts = zip(real, obeyed(completions, constraints), unasked(completions, constraints), strict=True)
-    return [answer * (1 + 3 * fraction - extra) / 4 for answer, fraction, extra in parts]
+    return [answer * fraction * (1 - extra / 4) for answer, fraction, extra in parts]
 
 
 def passed(completions: list[str], constraints: Rows) -> list[float]:

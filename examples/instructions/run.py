@@ -37,7 +37,7 @@ REWARDS = ["passed", "obeyed", "answered", "unasked", "guarded", "flawless"]
 # Flags for both trainers. A temperature below 1 keeps this small model's samples coherent. We use no KL penalty, which
 # would hold the policy near the warm start but slow GRPO down. The guards in reward.py take its place.
 BOTH = """--response_length 112 --temperature 0.8 --kl_coef 0 --learning_rate 6e-5 --anneal_lr true --num_mini_batches 4
-    --micro_batch_size 4 --save_every 6 --eval_every 12 --eval_greedy true --eval_by category"""
+    --micro_batch_size 4 --save_every 5 --eval_every 20 --eval_greedy true --eval_by category"""
 METHODS = {
     # GRPO's published loss favours short right answers. The variant Dr. GRPO weighs all tokens alike.
     "grpo": "--preset dr_grpo --batch_size 64 --num_generations 4",
@@ -48,7 +48,7 @@ METHODS = {
 }
 # A response costs PPO about three times as much as GRPO, so in the same time it makes fewer updates, of half the size.
 SIZES = {
-    "full": {"demonstrations": 768, "test_prompts": 200, "grpo_updates": 48, "ppo_updates": 24},
+    "full": {"demonstrations": 768, "test_prompts": 200, "grpo_updates": 40, "ppo_updates": 24},
     "short": {"demonstrations": 384, "test_prompts": 60, "grpo_updates": 6, "ppo_updates": 4},
 }
 
