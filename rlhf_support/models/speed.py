@@ -19,7 +19,7 @@ from rlhf_support.protocols import AnyConfig, AnyRun
 
 LARGE_VOCABULARY = 30_000
 # MKL, PyTorch's usual matrix library on x86, runs at half speed on AMD's processors with AVX-512. Only AMD has SSE4a.
-CPU = getattr(torch.cpu, "get_capabilities", dict)()
+CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 MKL_IS_SLOW = bool(CPU.get("sse4a") and CPU.get("avx512_f"))
 
 
