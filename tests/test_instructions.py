@@ -135,7 +135,7 @@ def follow(speller, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(demonstrations, "own_answers", sensible_answers)
-    monkeypatch.setattr(demonstrations, "is_answer", lambda text, prompt, topic: bool(text))
+    monkeypatch.setattr(demonstrations, "is_answer", lambda text, prompt, topic, least: bool(text))
     monkeypatch.setattr(example, "subprocess", type("Mock", (), {"run": staticmethod(in_this_process)}))
     monkeypatch.setitem(
         example.SIZES, "full", {"demonstrations": 32, "test_prompts": 10, "grpo_updates": 2, "ppo_updates": 2}

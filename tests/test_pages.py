@@ -93,7 +93,7 @@ def test_groups_are_ordered_searched_and_filtered(page, viewing, tmp_path):
     assert texts(page, shown) == ["cut"] and "never stopped" in page.inner_text(".badge")
     page.select_option("#filter", "all")
     page.click("#earlier")
-    assert texts(page, shown) == ["early one", "early"] and "tied" in page.inner_text(".group")
+    assert texts(page, shown) == ["early one", "early"] and "zero-variance" in page.inner_text(".group")
     page.select_option("#update", "all")
     page.fill("#search", "ONE")
     assert texts(page, shown) == ["early one", "one", "none"] and page.inner_text("#count") == "3 of 6 responses."
@@ -263,10 +263,14 @@ def test_a_damaged_line_and_a_kill_leave_each_response_under_its_prompt(release,
         return [(texts(card, ".text"), "Mean score" in card.inner_text()) for card in cards]
 
     assert groups() == [(["p0"] + ["to 0"] * 4, True), (["p1"] + ["to 1"] * 2, False)]
-    assert "has 6 of its 8 responses" in page.inner_text("#rollout-gaps") and "tied" not in page.inner_text("#rows")
+    assert "has 6 of its 8 responses" in page.inner_text("#rollout-gaps") and "zero-variance" not in page.inner_text(
+        "#rows"
+    )
     page.click("#earlier")
     assert groups() == [(["p0"] + ["to 0"] * 3, False), (["p1"] + ["to 1"] * 4, True)]
-    assert "has 7 of its 8 responses" in page.inner_text("#rollout-gaps") and "tied" not in page.inner_text("#rows")
+    assert "has 7 of its 8 responses" in page.inner_text("#rollout-gaps") and "zero-variance" not in page.inner_text(
+        "#rows"
+    )
 
 
 def test_all_held_out_responses_are_searched_and_an_environments_words_are_marked(page, viewing, tmp_path):

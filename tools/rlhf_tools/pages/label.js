@@ -158,3 +158,4 @@ addEventListener("keydown", (event) => {
 
 addEventListener("storage", show); // The page may be open in another tab too.
 show();
+byId("name").focus();
