@@ -66,7 +66,6 @@ class Config:
 
     dataset: str | None = None  # a file or a hub name, in place of the built-in data
     micro_batch_size: int | None = None  # rows in memory at once; see `micro_batches`
-    bf16: bool = False  # multiply in 16 bits; that is faster on a GPU, and on some CPUs
 
 
 def train(cfg: Config, policy: Model, rows: list[tuple]) -> list[dict]:
@@ -79,7 +78,8 @@ def train(cfg: Config, policy: Model, rows: list[tuple]) -> list[dict]:
 
     for update in (progress := tqdm(range(cfg.num_updates), unit="update")):
         # ---- 1. Take the next demonstrations. After the last, we start again at the first. ----
-        batch = [rows[(update * cfg.batch_size + i) % len(rows)] for i in range(cfg.batch_size)]
+        first = update * cfg.batch_size
+        batch = [rows[i % len(rows)] for i in range(first, first + cfg.batch_size)]
 
         # The loss is a mean over all the batch's response tokens, so that every token counts the
         # same. A mean within each response would give a token of a short one more weight.
@@ -96,11 +96,10 @@ def train(cfg: Config, policy: Model, rows: list[tuple]) -> list[dict]:
             # Each response ends with EOS, the end-of-sequence token, and EOS is in the loss. To
             # stop is a choice like any other: the policy stops by writing that token. Leave it
             # out, and the policy learns to give the answer and then ramble on.
-            #
+            logprobs = response_logprobs(cfg, policy, part)
             # We divide by the whole batch's count, so that the parts add up to the batch's loss.
             # Divided by its own count, a part with few tokens would give each of them more weight.
-            with torch.autocast(policy.device.type, torch.bfloat16, enabled=cfg.bf16):
-                part_loss = -response_logprobs(cfg, policy, part).sum() / num_tokens
+            part_loss = -logprobs.sum() / num_tokens
             part_loss.backward()
             loss += part_loss.item()
 

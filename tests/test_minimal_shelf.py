@@ -451,15 +451,6 @@ def test_a_sample_that_the_output_cannot_encode_ends_no_run(speller, tmp_path):
     assert run.returncode == 0 and b"[[\\u2192<eos>]]" in run.stdout, run.stderr
 
 
-def test_sft_in_bfloat16_has_nearly_the_same_gradient_and_keeps_its_weights_in_float32(tiny):
-    gradients = []
-    for bf16 in False, True:
-        model = POLICY.from_pretrained(tiny("gpt2"))
-        SHORT["sft"].train(SHORT["sft"].Config(num_updates=1, batch_size=2, bf16=bf16), model, [([6, 9], [7, 8, 0])])
-        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
-    assert 1e-5 < distance(gradients[1], gradients[0]) < 0.1 and model.dtype == torch.float32
-
-
 @pytest.mark.parametrize("name", ["sft", "reward_model", "dpo"])
 def test_micro_batches_add_up_to_the_batchs_gradient(name, tiny):
     rows = [([6] * n, [7] * (10 - n) + [0], [8, 0])[: 2 if name == "sft" else 3] for n in (1, 1, 9, 9, 4)]

@@ -58,8 +58,9 @@ def guarded(
     prompts: list[str], completions: list[str], constraints: Rows, topic: list[str], stopped: list[bool]
 ) -> list[float]:
     """The reward that we train on, from 0 to 1."""
-    # The guards multiply. If they were added, the policy could give them up and still collect the rest. Nor may they
-    # earn anything by themselves. Plain prose passes both, so the policy would learn to write that, and not to obey.
+    # A response earns the fraction that it obeys. Unasked formatting costs a quarter of that, and a non-answer all.
+    # So the guards multiply. If they were added, plain prose that obeys nothing would earn their part of the reward,
+    # and the policy would learn to write that.
     real = answered(prompts, completions, topic, stopped)
     parts = zip(real, obeyed(completions, constraints), unasked(completions, constraints), strict=True)
     return [answer * fraction * (1 - extra / 4) for answer, fraction, extra in parts]

@@ -29,7 +29,8 @@ HERE = Path(__file__).resolve().parent
 PROJECT = Path(grpo.__file__).parent  # the clone that `pip install -e .` was run in, wherever you copy this folder
 
 # bfloat16 is faster on a CPU that has instructions for it, and much slower on any other.
-BF16 = torch.cpu._is_avx512_bf16_supported()
+# On a GPU, give --bf16 true yourself.
+BF16 = torch.cpu._is_avx512_bf16_supported() and not torch.accelerator.is_available()
 
 # The functions of reward.py. The trainer logs them all, and trains on `guarded` alone.
 REWARDS = ["passed", "obeyed", "answered", "unasked", "guarded", "flawless"]
@@ -42,7 +43,7 @@ METHODS = {
     # GRPO's published loss favours short right answers. The variant Dr. GRPO weighs all tokens alike.
     "grpo": "--preset dr_grpo --batch_size 64 --num_generations 4",
     # PPO gets GRPO's optimiser. --vf_coef gives the loss of its critic, which predicts the reward, more weight than
-    # usual, so that the critic learns in a short run.
+    # usual, to help the critic in a short run. These settings have not yet shown a gain on this task.
     "ppo": """--batch_size 32 --adam pytorch --adam_eps 1e-8 --max_grad_norm 1 --vf_coef 0.5 --kl_target 0
         --normalize_samples 64""",
 }
@@ -71,7 +72,7 @@ def warm_start(args: argparse.Namespace, sizes: dict[str, int]) -> None:
         rows = demonstrations(args.model, 2 * (half + 64), BF16)  # minimal/sft.py holds up to 64 rows out.
         write_rows(first, rows[: half + 64])
         write_rows(second, rows[half + 64 :])
-    flags = f"--seed {args.seed} --batch_size 8 --micro_batch_size 4 --num_updates {half // 8} --bf16 {BF16}".split()
+    flags = f"--seed {args.seed} --batch_size 8 --micro_batch_size 4 --num_updates {half // 8}".split()
     fine_tune(args.model, folder / "sft_halfway", ["--dataset", first, "--learning_rate", 2e-4, *flags])
     fine_tune(folder / "sft_halfway", folder / "sft", ["--dataset", second, "--learning_rate", 1e-4, *flags])
 
