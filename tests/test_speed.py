@@ -9,6 +9,7 @@ from helpers import distance, draw_rollout, given, gradient, prepare, start, wei
 
 import grpo
 import ppo
+from rlhf_support.models import Reader
 from rlhf_support.models.speed import LeanLinear, speed_ups
 
 
@@ -70,8 +71,27 @@ def test_each_way_to_multiply_gives_the_stock_result_and_gradient(rows, outputs,
     results = LeanLinear.apply(inputs, layer.weight, layer.bias), layer(inputs)
     assert torch.allclose(*results, atol=1e-5)
     grad = torch.randn(2, rows, outputs) / outputs**0.5
+    grad[1, 2:] = 0  # as at padding
+    grad[0, :2] = grad[0, :2].relu() * torch.tensor([[1], [-1]])[:rows]  # Rows that are only partly 0 still count.
     ours, stock = (torch.autograd.grad(result, [inputs, *layer.parameters()], grad) for result in results)
     torch.testing.assert_close(ours, stock, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("finished", ["100000", "000001", "101010", "110011", "011111"])
+def test_rows_that_leave_the_sampler_take_their_own_cache_with_them(tiny, finished):
+    run = start(grpo, tiny("llama"))
+    batch = given(grpo, run, [[7 + i] * (1 + i % 3) for i in range(6)], [[11, 12, 13]] * 6)
+    batch = batch.with_columns(uniform=torch.rand(6, 3), response_ids=batch.response_ids[:, :0])
+    dropping, whole = (Reader(run, batch, grpo.model_inputs(run, run.policy, batch, 1)) for _ in range(2))
+    leaving = torch.tensor([flag == "1" for flag in finished])
+    with torch.no_grad():
+        for t in range(3):
+            expected = whole.next_logits()
+            assert torch.allclose(dropping.next_logits(), expected[dropping.rows], atol=1e-5)
+            for reader in dropping, whole:
+                reader.append(20 + reader.rows[:, None], torch.zeros(len(reader.rows), 1))
+            dropping.drop_rows(leaving[dropping.rows] & (t == 1))
+    assert sorted(dropping.rows.tolist()) == (~leaving).nonzero()[:, 0].tolist()
 
 
 def test_fused_adam_is_adam():

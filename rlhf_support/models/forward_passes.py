@@ -140,6 +140,10 @@ class Reader:
         """Take out the rows that are `finished` [rows], and return how many are left. This waits for the device."""
         keep = (~finished).nonzero()[:, 0]
         if len(keep) < len(self.rows):
+            # The last rows fill the gaps, so that the others can stay where they are in the cache.
+            gaps = finished[: len(keep)]
+            fillers = keep.flip(0)[gaps.cumsum(0) - 1]
+            keep = fillers.where(gaps, torch.arange(len(keep), device=keep.device))
             self.cache.reorder_cache(keep)
             self.rows = self.rows[keep]
             self.uniform = self.uniform[keep]

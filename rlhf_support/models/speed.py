@@ -73,7 +73,7 @@ def faster_forward(cfg: AnyConfig, module: Any) -> Callable | None:
         return partial(nn.functional.gelu, approximate="tanh")
     if type(module) is nn.Linear and not cfg.bf16:
         return lambda inputs: LeanLinear.apply(inputs, module.weight, module.bias)
-    if type(module) is transformers.Conv1D and MKL_IS_SLOW and not cfg.bf16:  # GPT-2's linear layer
+    if type(module) is transformers.Conv1D and not cfg.bf16:  # GPT-2's linear layer
         return lambda inputs: LeanLinear.apply(inputs, module.weight.T, module.bias)
     # A batch uses few rows of an embedding table. A sparse gradient adds just those to the dense one that is there.
     # Without it, ppo.py takes 9% longer.
@@ -96,9 +96,23 @@ class LeanLinear(torch.autograd.Function):
         inputs, weight = ctx.saved_tensors
         wants_inputs, wants_weight, wants_bias = ctx.needs_input_grad
         rows = grad.flatten(0, -2)
-        inputs_grad = multiply(grad, weight.T, None) if wants_inputs else None
-        weight_grad = multiply(rows.T, inputs.flatten(0, -2).T, None) if wants_weight else None
+        used = rows_with_gradient(rows)
+        rows = rows[used]
+        inputs_grad = None
+        if wants_inputs:
+            inputs_grad = grad.new_zeros(*grad.shape[:-1], weight.shape[1])
+            inputs_grad.flatten(0, -2)[used] = multiply(rows, weight.T, None)
+        weight_grad = multiply(rows.T, inputs.flatten(0, -2)[used].T, None) if wants_weight else None
         return inputs_grad, weight_grad, rows.sum(0) if wants_bias else None
+
+
+def rows_with_gradient(rows: Tensor) -> Tensor | slice:
+    """Pick the rows of a gradient [N, D] that are not all 0. On a GPU, where asking means waiting, pick them all."""
+    # Padding has no gradient, and nor has a prompt in most of the last layer.
+    if not rows.is_cpu:
+        return slice(None)
+    used = (rows.amin(1).ne(0) | rows.amax(1).ne(0)).nonzero()[:, 0]
+    return used if len(used) < len(rows) else slice(None)
 
 
 def multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -143,6 +157,16 @@ class RoomyLayer(transformers.DynamicLayer):
         self.keys = self.key_room[:, :, :end]
         self.values = self.value_room[:, :, :end]
         return self.keys, self.values
+
+    def reorder_cache(self, keep: Tensor) -> None:
+        """Keep some of the rows. On a CPU, we copy only those that change places."""
+        if not keep.is_cpu:
+            return super().reorder_cache(keep)
+        moved = (keep != torch.arange(len(keep))).nonzero()[:, 0]
+        self.keys[moved] = self.keys[keep[moved]]
+        self.values[moved] = self.values[keep[moved]]
+        for name in "keys", "values", "key_room", "value_room":
+            setattr(self, name, getattr(self, name)[: len(keep)])
 
 
 def make_room(key_values: transformers.Cache) -> None:

@@ -67,7 +67,7 @@ class Turns:
                 else:
                     episode.over = True
         if waiting and self.run.environment:
-            call_environment(self.run, self.run.environment, waiting)
+            call_environment(self.run, self.run.environment, sorted(waiting, key=lambda each: each.row_number))
         return torch.tensor([episode.over for episode in episodes], device=stopped.device)
 
     def may_go_on(self, episode: Episode) -> bool:
