@@ -143,12 +143,15 @@ def follow(speller, tmp_path, monkeypatch):
     return command
 
 
-def test_the_run_from_end_to_end_and_after_an_interruption(follow, tmp_path, monkeypatch):
+def test_the_run_from_end_to_end_and_after_an_interruption(follow, tmp_path, monkeypatch, capsys):
     def policy(folder):
         return weights(hf.AutoModelForCausalLM.from_pretrained(folder))
 
     follow("--output_dir", "whole", "--unguarded")
     assert not policy("whole/sft").equal(policy("tiny")) and not policy("whole/rl/model").equal(policy("whole/sft"))
+    summary = capsys.readouterr().out.splitlines()[-3:]
+    assert [line[20:] for line in summary] == ["the base model", "the warm start", "after 2 updates of RL"]
+    assert json.loads((tmp_path / "whole/base/config.json").read_text())["model"] == "tiny"
     assert "rewards/passed/category=new_kinds" in read_jsonl("whole/rl/eval.jsonl")[-1]
     assert json.loads((tmp_path / "whole/rl/config.json").read_text())["reward_weights"] == [0, 1, 0, 0, 0, 0]
 
@@ -162,7 +165,7 @@ def test_the_run_from_end_to_end_and_after_an_interruption(follow, tmp_path, mon
     follow("--output_dir", "parts", "--unguarded")
     assert policy("parts/rl/model").equal(policy("whole/rl/model"))
 
-    follow("--output_dir", "ppo", "--method", "ppo", "--warm_start", "whole/sft", "--normalize_samples", "8")
+    follow("--output_dir", "ppo", "--method", "ppo", "--warm_start", "whole/sft")
     assert "ppo/loss/value" in read_jsonl("ppo/rl/metrics.jsonl")[-1] and not (tmp_path / "ppo/sft").exists()
 
 

@@ -42,15 +42,15 @@ BOTH = """--response_length 112 --temperature 0.8 --kl_coef 0 --learning_rate 6e
 METHODS = {
     # GRPO's published loss favours short right answers. The variant Dr. GRPO weighs all tokens alike.
     "grpo": "--preset dr_grpo --batch_size 64 --num_generations 4",
-    # PPO gets GRPO's optimiser. --vf_coef gives the loss of its critic, which predicts the reward, more weight than
-    # usual, to help the critic in a short run. These settings have not yet shown a gain on this task.
-    "ppo": """--batch_size 32 --adam pytorch --adam_eps 1e-8 --max_grad_norm 1 --vf_coef 0.5 --kl_target 0
-        --normalize_samples 64""",
+    # PPO gets GRPO's optimiser. Its critic has too few responses to predict this reward well. So --lam 1 judges each
+    # token by the reward that really followed, and a response's first token, which decides much, gets its full credit.
+    "ppo": """--batch_size 32 --adam pytorch --adam_eps 1e-8 --max_grad_norm 1 --lam 1 --vf_coef 0.5 --kl_target 0
+        --normalize_scores false --whiten_per_minibatch false""",
 }
 # A response costs PPO about three times as much as GRPO, so in the same time it makes fewer updates, of half the size.
 SIZES = {
     "full": {"demonstrations": 768, "test_prompts": 200, "grpo_updates": 40, "ppo_updates": 24},
-    "short": {"demonstrations": 384, "test_prompts": 60, "grpo_updates": 6, "ppo_updates": 4},
+    "short": {"demonstrations": 256, "test_prompts": 60, "grpo_updates": 4, "ppo_updates": 3},
 }
 
 
@@ -97,6 +97,22 @@ def trainer_flags(args: argparse.Namespace, sizes: dict[str, int]) -> list[str]:
     if not (folder / "rl/config.json").exists():  # A run that resumes on another CPU keeps what it began with.
         flags += ["--bf16", BF16]
     return list(map(str, flags))
+
+
+def evaluations(folder: Path) -> list[dict]:
+    path = folder / "eval.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def summarize(folder: Path) -> None:
+    """Print what each stage did for the held-out prompts, on the kinds of constraint that are trained."""
+    stages = [("the base model", row) for row in evaluations(folder / "base")]
+    for row in evaluations(folder / "rl"):
+        stages.append((f"after {row['update']} updates of RL" if row["update"] else "the warm start", row))
+    print("\n  passed  flawless  (reward.py defines them)")
+    for title, row in stages:
+        passed, flawless = (row[f"rewards/{name}/category=trained_kinds"] for name in ("passed", "flawless"))
+        print(f"{passed:8.1%}{flawless:10.1%}  {title}")
 
 
 def run(script: str, flags: list) -> None:
@@ -150,8 +166,12 @@ def main() -> None:
     claim_folder(args)
     make_data(args, sizes)
     if not args.warm_start:
+        base = args.output_dir / "base"
+        if not evaluations(base):  # A trainer that is given no updates only evaluates.
+            run(f"{args.method}.py", [*flags, "--model", args.model, "--output_dir", base, "--num_updates", 0])
         warm_start(args, sizes)
     run(f"{args.method}.py", flags)
+    summarize(args.output_dir)
 
 
 if __name__ == "__main__":
