@@ -93,6 +93,7 @@ TRICKS: dict[str, tuple[str, Callable[[Any], None]]] = {
     "sparse embeddings": ("ppo", lambda script: without_forward(script, "Embedding")),
     "oneDNN for the vocabulary": ("ppo", lambda script: plain_product_if(script, lambda w: len(w) > 30_000)),
     "oneDNN on AMD": ("ppo", replacing("MKL_IS_SLOW", False)),
+    "zero rows are skipped": ("ppo", replacing("rows_with_gradient", lambda _: slice(None))),
     "fused Adam": ("ppo", with_plain_adam),
     "freed memory is kept": ("ppo", replacing("keep_freed_memory", lambda: None)),
     "draw by cumulative sum": ("ppo", replacing("draw", lambda probs, _: torch.multinomial(probs, 1))),
@@ -113,9 +114,8 @@ def six_words(turn: list[int]) -> list[str]:
     return [" The tool has nothing to say"] * len(turn)
 
 
-def worker(pipe: Any, work: str, root: Path, trick: str | None, turns: bool) -> None:
+def worker(pipe: Any, work: str, trick: str | None, turns: bool) -> None:
     torch.set_num_threads(1)
-    sys.path.insert(0, str(root))
     name, settings = WORK[work]
     script: Any = importlib.import_module(name)
     if trick:
@@ -147,7 +147,9 @@ def compare(work: str, sides: dict[str, dict[str, Any]], repeats: int) -> None:
     for label, changes in sides.items():
         pipes[label], theirs = context.Pipe()
         arguments = {"root": ROOT, "trick": None, "turns": False} | changes
+        sys.path.insert(0, str(arguments.pop("root")))  # The worker takes its script and the package from there.
         context.Process(target=worker, args=(theirs, work), kwargs=arguments, daemon=True).start()
+        sys.path.pop(0)
         theirs.close()
     results: dict[str, list] = {label: [] for label in sides}
     for _ in range(repeats + 1):
@@ -180,7 +182,7 @@ def time_samples(work: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--beside", type=Path, help="a folder with another commit's ppo.py and grpo.py")
+    parser.add_argument("--beside", type=Path, help="a folder with another commit's scripts and package")
     parser.add_argument("--work", nargs="+", choices=["ppo", "grpo"], default=["ppo", "grpo"])
     parser.add_argument("--turns", action="store_true")
     parser.add_argument("--samples", action="store_true")

@@ -84,7 +84,7 @@ def faster_forward(cfg: AnyConfig, module: Any) -> Callable | None:
 
 
 class LeanLinear(torch.autograd.Function):
-    """A linear layer whose products are done by `multiply`."""
+    """A linear layer whose products are done by `multiply`, and whose backward pass leaves out rows of zeros."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -100,14 +100,16 @@ class LeanLinear(torch.autograd.Function):
         rows = rows[used]
         inputs_grad = None
         if wants_inputs:
-            inputs_grad = grad.new_zeros(*grad.shape[:-1], weight.shape[1])
-            inputs_grad.flatten(0, -2)[used] = multiply(rows, weight.T, None)
+            inputs_grad = multiply(rows, weight.T, None)
+            if isinstance(used, Tensor):  # The rows that were left out get zeros.
+                inputs_grad = grad.new_zeros(grad.shape[:-1].numel(), weight.shape[1]).index_copy_(0, used, inputs_grad)
+            inputs_grad = inputs_grad.unflatten(0, grad.shape[:-1])
         weight_grad = multiply(rows.T, inputs.flatten(0, -2)[used].T, None) if wants_weight else None
         return inputs_grad, weight_grad, rows.sum(0) if wants_bias else None
 
 
 def rows_with_gradient(rows: Tensor) -> Tensor | slice:
-    """Pick the rows of a gradient [N, D] that are not all 0. On a GPU, where asking means waiting, pick them all."""
+    """Pick the rows of a gradient [N, D] that are not all 0. On a GPU, where to ask is to wait, pick them all."""
     # Padding has no gradient, and nor has a prompt in most of the last layer.
     if not rows.is_cpu:
         return slice(None)
