@@ -49,7 +49,7 @@ METHODS = {
 }
 # A response costs PPO about three times as much as GRPO, so in the same time it makes fewer updates, of half the size.
 SIZES = {
-    "full": {"demonstrations": 768, "test_prompts": 200, "grpo_updates": 40, "ppo_updates": 24},
+    "full": {"demonstrations": 768, "test_prompts": 200, "grpo_updates": 40, "ppo_updates": 32},
     "short": {"demonstrations": 256, "test_prompts": 60, "grpo_updates": 4, "ppo_updates": 3},
 }
 

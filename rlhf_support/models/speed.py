@@ -104,7 +104,10 @@ class LeanLinear(torch.autograd.Function):
             if isinstance(used, Tensor):  # The rows that were left out get zeros.
                 inputs_grad = grad.new_zeros(grad.shape[:-1].numel(), weight.shape[1]).index_copy_(0, used, inputs_grad)
             inputs_grad = inputs_grad.unflatten(0, grad.shape[:-1])
-        weight_grad = multiply(rows.T, inputs.flatten(0, -2)[used].T, None) if wants_weight else None
+        weight_grad = None
+        if wants_weight:  # It is laid out as the weight is, so that adding it up is fast. GPT-2's is transposed.
+            fed = inputs.flatten(0, -2)[used]
+            weight_grad = multiply(rows.T, fed.T, None) if weight.is_contiguous() else multiply(fed.T, rows.T, None).T
         return inputs_grad, weight_grad, rows.sum(0) if wants_bias else None
 
 
