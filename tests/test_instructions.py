@@ -87,10 +87,11 @@ def test_a_truncated_response_earns_nothing():
 @pytest.mark.parametrize("kind", TRAINED)
 def test_each_trained_kind_can_be_demonstrated_for_the_full_reward(kind, monkeypatch):
     random.seed(0)
-    monkeypatch.setattr(demonstrations, "some_kinds", lambda: [kind])
+    monkeypatch.setattr(demonstrations, "some_kinds", lambda kinds: kinds)
     made = []
     monkeypatch.setattr(demonstrations, "write_prompt", lambda *args: made.append(args[1]) or "Explain ocean tides.")
-    text = demonstrations.demonstrate(REQUEST, f"{ANSWER} Tides are strongest when the moon is full.")["completion"]
+    answer = f"{ANSWER} Tides are strongest when the moon is full."
+    text = demonstrations.demonstrate(REQUEST, answer, [kind])["completion"]
     assert reward.flawless([REQUEST["request"]], [text], [list(map(asdict, made[-1]))], ["ocean tides"], [True]) == [1]
 
 
@@ -110,6 +111,13 @@ def test_the_held_out_topics_and_kinds_are_never_trained_on():
     assert not prompts.can_be_obeyed([Constraint("last_phrase", phrase="Bye, then."), Constraint("no_commas")])
     assert not {row["topic"] for row in train} & {row["topic"] for row in test}
     assert [row["prompt"] for row in train + test if re.search(r"[(){}|_]|\\n", row["prompt"])] == []
+
+
+def test_the_short_form_asks_only_for_its_own_kinds():
+    random.seed(0)
+    kinds = example.SIZES["short"].kinds
+    rows = prompts.training_rows(200, kinds) + prompts.test_rows(60, kinds)
+    assert {each["kind"] for row in rows for each in row["constraints"]} == {*kinds, *KEPT_OUT}
 
 
 @pytest.fixture
@@ -137,9 +145,7 @@ def follow(speller, tmp_path, monkeypatch):
     monkeypatch.setattr(demonstrations, "own_answers", sensible_answers)
     monkeypatch.setattr(demonstrations, "is_answer", lambda text, prompt, topic, least: bool(text))
     monkeypatch.setattr(example, "subprocess", type("Mock", (), {"run": staticmethod(in_this_process)}))
-    monkeypatch.setitem(
-        example.SIZES, "full", {"demonstrations": 32, "test_prompts": 10, "grpo_updates": 2, "ppo_updates": 2}
-    )
+    monkeypatch.setitem(example.SIZES, "full", example.Size(TRAINED, 32, 10, {"grpo": 2, "ppo": 2}))
     return command
 
 

@@ -42,9 +42,9 @@ def tidy(answer: str) -> str:
     return re.sub(r"\n{3,}", "\n\n", whole[0]).strip() if whole else ""
 
 
-def demonstrate(request: dict, answer: str) -> dict | None:
+def demonstrate(request: dict, answer: str, kinds: list[str]) -> dict | None:
     """Draw constraints, and edit an answer to obey them. Return None if no such edit earns the full reward."""
-    names = some_kinds()
+    names = some_kinds(kinds)
     # No rule can work a given word into a text and leave good English. So we ask for words that it has already.
     # A few more make sure that there are two to draw.
     candidates = [word for word in words(answer) if len(word) > 3] + WORDS[:4]
@@ -61,7 +61,7 @@ def demonstrate(request: dict, answer: str) -> dict | None:
     return None
 
 
-def demonstrations(model_name: str, count: int, bf16: bool, length: int = 72) -> list[dict]:
+def demonstrations(model_name: str, count: int, kinds: list[str], bf16: bool, length: int = 72) -> list[dict]:
     """Return `count` rows of a prompt and its completion. An answer serves a few times, with new constraints."""
     requests = [make_request(TRAIN_TOPICS) for _ in range(count // 3)]
     answers = map(tidy, own_answers(model_name, [each["request"] for each in requests], length, bf16))
@@ -74,7 +74,7 @@ def demonstrations(model_name: str, count: int, bf16: bool, length: int = 72) ->
     rows = []
     for _ in range(8):  # More uses of one answer would teach it by heart.
         for request, answer in random.sample(usable, len(usable)):
-            if row := demonstrate(request, answer):
+            if row := demonstrate(request, answer, kinds):
                 rows.append(row)
     if len(rows) < count:
         raise SystemExit(f"Only {len(usable)} of {len(requests)} answers were usable. Give a chat model as --model.")

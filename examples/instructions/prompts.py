@@ -141,17 +141,17 @@ def make_row(topics: list[str], names: list[str], category: str) -> dict:
     return {"prompt": write_prompt(request, constraints)} | columns
 
 
-def some_kinds() -> list[str]:
+def some_kinds(kinds: list[str]) -> list[str]:
     # One prompt in ten has no constraint. Without those, nothing would keep the policy's plain answers plain.
-    return pick_kinds(TRAINED, random.choices([0, 1, 2, 3], weights=[1, 2, 5, 2])[0])
+    return pick_kinds(kinds, random.choices([0, 1, 2, 3], weights=[1, 2, 5, 2])[0])
 
 
-def training_rows(count: int) -> list[dict]:
-    return [make_row(TRAIN_TOPICS, some_kinds(), "training") for _ in range(count)]
+def training_rows(count: int, kinds: list[str] = TRAINED) -> list[dict]:
+    return [make_row(TRAIN_TOPICS, some_kinds(kinds), "training") for _ in range(count)]
 
 
-def test_rows(count: int) -> list[dict]:
+def test_rows(count: int, kinds: list[str] = TRAINED) -> list[dict]:
     """Return prompts on new topics: `count` with trained kinds, and fewer with a kept-out kind or with none."""
-    rows = [make_row(TEST_TOPICS, pick_kinds(TRAINED, 1 + i % 3), "trained_kinds") for i in range(count)]
+    rows = [make_row(TEST_TOPICS, pick_kinds(kinds, 1 + i % 3), "trained_kinds") for i in range(count)]
     rows += [make_row(TEST_TOPICS, [KEPT_OUT[i % len(KEPT_OUT)]], "new_kinds") for i in range(count // 5)]
     return rows + [make_row(TEST_TOPICS, [], "no_constraint") for _ in range(count * 3 // 10)]

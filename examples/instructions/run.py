@@ -1,7 +1,7 @@
 """Teach a small chat model to follow instructions: make the data, warm the model up by SFT, and train it by RL.
 
     python examples/instructions/run.py --output_dir runs/follow            # by GRPO
-    python examples/instructions/run.py --output_dir runs/short --short     # less of everything
+    python examples/instructions/run.py --output_dir runs/short --short     # five kinds of constraint, in place of 21
     python examples/instructions/run.py --output_dir runs/ppo --method ppo --warm_start runs/follow/sft
 
 The final model is in OUTPUT_DIR/rl/model. After an interruption, run the same command again.
@@ -17,9 +17,11 @@ import shutil
 import subprocess
 import sys
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from constraints import TRAINED
 from demonstrations import demonstrations
 from prompts import test_rows, training_rows
 
@@ -47,29 +49,39 @@ METHODS = {
     "ppo": """--batch_size 32 --adam pytorch --adam_eps 1e-8 --max_grad_norm 1 --lam 1 --vf_coef 0.5 --kl_target 0
         --normalize_scores false --whiten_per_minibatch false""",
 }
-# A response costs PPO about three times as much as GRPO, so in the same time it makes fewer updates, of half the size.
+
+
+@dataclass
+class Size:
+    kinds: list[str]  # of constraint, to train on
+    demonstrations: int
+    test_prompts: int
+    updates: dict[str, int]  # A response costs PPO nearly three times as much as GRPO, so it gets fewer.
+
+
+# The short run has fewer kinds, with nearly as many examples of each. With a third as many, the model gains little.
 SIZES = {
-    "full": {"demonstrations": 768, "test_prompts": 200, "grpo_updates": 40, "ppo_updates": 32},
-    "short": {"demonstrations": 256, "test_prompts": 60, "grpo_updates": 4, "ppo_updates": 3},
+    "full": Size(TRAINED, 768, 200, {"grpo": 40, "ppo": 28}),
+    "short": Size(["title", "postscript", "quotes", "highlights", "no_commas"], 160, 60, {"grpo": 6, "ppo": 4}),
 }
 
 
-def make_data(args: argparse.Namespace, sizes: dict[str, int]) -> None:
+def make_data(args: argparse.Namespace, size: Size) -> None:
     random.seed(0)  # Every seed is evaluated on the same prompts.
-    write_rows(args.output_dir / "test.jsonl", test_rows(sizes["test_prompts"]))
+    write_rows(args.output_dir / "test.jsonl", test_rows(size.test_prompts, size.kinds))
     random.seed(args.seed)
-    write_rows(args.output_dir / "train.jsonl", training_rows(4000))
+    write_rows(args.output_dir / "train.jsonl", training_rows(4000, size.kinds))
 
 
-def warm_start(args: argparse.Namespace, sizes: dict[str, int]) -> None:
+def warm_start(args: argparse.Namespace, size: Size) -> None:
     """Fine-tune the model on the demonstrations. Whatever an earlier call has finished is not done again."""
     # minimal/sft.py has a constant learning rate. We lower it once, by giving each half of the data a run of its own.
     folder = args.output_dir
-    half = sizes["demonstrations"] // 2
+    half = size.demonstrations // 2
     first, second = folder / "demonstrations1.jsonl", folder / "demonstrations2.jsonl"
     if not second.exists():
         random.seed(f"demonstrations {args.seed}")
-        rows = demonstrations(args.model, 2 * (half + 64), BF16)  # minimal/sft.py holds up to 64 rows out.
+        rows = demonstrations(args.model, 2 * (half + 64), size.kinds, BF16)  # minimal/sft.py holds up to 64 rows out.
         write_rows(first, rows[: half + 64])
         write_rows(second, rows[half + 64 :])
     flags = f"--seed {args.seed} --batch_size 8 --micro_batch_size 4 --num_updates {half // 8}".split()
@@ -85,14 +97,14 @@ def fine_tune(model: str | Path, finished: Path, flags: list) -> None:
         partial.rename(finished)
 
 
-def trainer_flags(args: argparse.Namespace, sizes: dict[str, int]) -> list[str]:
+def trainer_flags(args: argparse.Namespace, size: Size) -> list[str]:
     folder = args.output_dir
     trained_on = "obeyed" if args.unguarded else "guarded"
     flags = ["--model", args.warm_start or folder / "sft", "--output_dir", folder / "rl", "--resume", "true"]
     flags += ["--dataset", folder / "train.jsonl", "--eval_dataset", folder / "test.jsonl"]
     flags += ["--reward_funcs", *(f"{HERE / 'reward.py'}:{name}" for name in REWARDS)]
     flags += ["--reward_weights", *(int(name == trained_on) for name in REWARDS)]
-    flags += ["--seed", args.seed, "--num_updates", sizes[f"{args.method}_updates"]]
+    flags += ["--seed", args.seed, "--num_updates", size.updates[args.method]]
     flags += BOTH.split() + METHODS[args.method].split()
     if not (folder / "rl/config.json").exists():  # A run that resumes on another CPU keeps what it began with.
         flags += ["--bf16", BF16]
@@ -154,22 +166,22 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a chat model")
     parser.add_argument("--warm_start", help="skip SFT, and begin RL from this model, such as runs/follow/sft")
-    parser.add_argument("--short", action="store_true", help="a smaller run")
+    parser.add_argument("--short", action="store_true", help="a quarter of the time, on five kinds of constraint")
     parser.add_argument("--unguarded", action="store_true", help="reward the checks alone, to see them hacked")
     args, more = parser.parse_known_args()
-    sizes = SIZES["short" if args.short else "full"]
-    flags = trainer_flags(args, sizes) + more
+    size = SIZES["short" if args.short else "full"]
+    flags = trainer_flags(args, size) + more
     importlib.import_module(args.method).parse_args(flags)  # A mistyped flag stops us now, and not after SFT.
     if not (PROJECT / "minimal/sft.py").exists():
         parser.error("This needs the short scripts. Install the project from a clone, by `pip install -e .`")
 
     claim_folder(args)
-    make_data(args, sizes)
+    make_data(args, size)
     if not args.warm_start:
         base = args.output_dir / "base"
         if not evaluations(base):  # A trainer that is given no updates only evaluates.
             run(f"{args.method}.py", [*flags, "--model", args.model, "--output_dir", base, "--num_updates", 0])
-        warm_start(args, sizes)
+        warm_start(args, size)
     run(f"{args.method}.py", flags)
     summarize(args.output_dir)
 
