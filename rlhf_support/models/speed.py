@@ -164,10 +164,9 @@ class RoomyLayer(transformers.DynamicLayer):
         return self.keys, self.values
 
     def reorder_cache(self, keep: Tensor) -> None:
-        """Keep some of the rows. On a CPU, we copy only those that change places."""
-        if not keep.is_cpu:
-            return super().reorder_cache(keep)
-        moved = (keep != torch.arange(len(keep))).nonzero()[:, 0]
+        """Keep the rows that `Reader.drop_rows` has picked. Only those that fill a gap are copied."""
+        most_gaps = min(len(self.keys) - len(keep), len(keep))  # To count the gaps would be to wait for a GPU.
+        moved = (keep != torch.arange(len(keep), device=keep.device)).int().topk(most_gaps).indices
         self.keys[moved] = self.keys[keep[moved]]
         self.values[moved] = self.values[keep[moved]]
         for name in "keys", "values", "key_room", "value_room":
