@@ -46,6 +46,7 @@ METHODS = {
     "grpo": "--preset dr_grpo --batch_size 64 --num_generations 4",
     # PPO gets GRPO's optimiser. Its critic has too few responses to predict this reward well. So --lam 1 judges each
     # token by the reward that really followed, and a response's first token, which decides much, gets its full credit.
+    # These settings have not shown a gain on this task.
     "ppo": """--batch_size 32 --adam pytorch --adam_eps 1e-8 --max_grad_norm 1 --lam 1 --vf_coef 0.5 --kl_target 0
         --normalize_scores false --whiten_per_minibatch false""",
 }
@@ -59,7 +60,7 @@ class Size:
     updates: dict[str, int]  # A response costs PPO nearly three times as much as GRPO, so it gets fewer.
 
 
-# The short run has fewer kinds, with nearly as many examples of each. With a third as many, the model gains little.
+# The short run has fewer kinds, with nearly as many examples of each. On all 21 it would gain little.
 SIZES = {
     "full": Size(TRAINED, 768, 200, {"grpo": 40, "ppo": 28}),
     "short": Size(["title", "postscript", "quotes", "highlights", "no_commas"], 160, 60, {"grpo": 6, "ppo": 4}),

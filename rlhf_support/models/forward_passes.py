@@ -142,7 +142,8 @@ class Reader:
         if len(keep) < len(self.rows):
             # The last rows fill the gaps, so that the others can stay where they are in the cache.
             gaps = finished[: len(keep)]
-            fillers = keep.flip(0)[gaps.cumsum(0) - 1]
+            gap_numbers = gaps.cumsum(0) - 1
+            fillers = keep.flip(0)[gap_numbers]
             keep = fillers.where(gaps, torch.arange(len(keep), device=keep.device))
             self.cache.reorder_cache(keep)
             self.rows = self.rows[keep]
