@@ -97,7 +97,8 @@ def one_update(script: Any, run: Any, update: int) -> tuple[Any, dict[str, float
     examples = script.next_prompts(run, cfg.batch_size) if script is ppo else script.next_groups(run)
     sampled = script.score(run, script.sample(run, examples, update))
     rollout = script.assign_rewards(run, sampled if script is ppo else grpo.replace_tied_groups(run, sampled, update))
-    metrics = script.optimize(run, script.estimate_advantages(cfg, rollout), update)
+    rollout = script.estimate_advantages(cfg, rollout)
+    metrics = script.optimize(run, rollout, update)
     if script is ppo:
         metrics |= ppo.rollout_metrics(run, rollout)
         run.kl_coef = ppo.adapt_kl_coef(cfg, run.kl_coef, metrics["objective/kl"])

@@ -259,13 +259,15 @@ def ppo_update(case, update, rows, models, before):
         row.values = values_of(models, row).tolist()
         kls.append(sum(kl))
     ppo_targets(cfg, scored)
+    pairs = [pair for row in scored for pair in zip(row.values, row.returns, strict=True)]
+    explained = 1 - fmean((value - target) ** 2 for value, target in pairs) / pvariance([t for _, t in pairs])
     steps = [
         ppo_step(cfg, [rows[i] for i in step.rows if rows[i].score is not None], step.models)
         for step in case.steps[update]
     ]
     score = fmean(row.score for row in scored)
     figures = {"objective/score": score, "objective/kl": fmean(kls), "objective/kl_coef": coef}
-    figures["objective/score_total"] = score - coef * fmean(kls)
+    figures |= {"objective/score_total": score - coef * fmean(kls), "ppo/val/rollout_var_explained": explained}
     return response_figures(rows) | figures | {"objective/entropy": fmean(-float(r.old.sum()) for r in scored)}, steps
 
 

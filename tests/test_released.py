@@ -47,7 +47,8 @@ def assert_ends_as_released(name):
 
 def assert_same_metrics(ours, theirs):
     for row, expected in zip(read_jsonl(ours), read_jsonl(theirs), strict=True):
-        assert row | {"time/update": 0} == pytest.approx(expected | {"time/update": 0}, rel=1e-3, abs=1e-5)
+        del expected["time/update"]  # Everything else that the release logged must be there, though we may log more.
+        assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", program.RUNS)
