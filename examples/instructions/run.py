@@ -44,11 +44,11 @@ BOTH = """--response_length 112 --temperature 0.8 --kl_coef 0 --learning_rate 6e
 METHODS = {
     # GRPO's published loss favours short right answers. The variant Dr. GRPO weighs all tokens alike.
     "grpo": "--preset dr_grpo --batch_size 64 --num_generations 4",
-    # PPO gets GRPO's optimiser. Its critic has too few responses to predict this reward well. So --lam 1 judges each
-    # token by the reward that really followed, and a response's first token, which decides much, gets its full credit.
-    # These settings have not shown a gain on this task.
-    "ppo": """--batch_size 32 --adam pytorch --adam_eps 1e-8 --max_grad_norm 1 --lam 1 --vf_coef 0.5 --kl_target 0
-        --normalize_scores false --whiten_per_minibatch false""",
+    # PPO gets GRPO's optimiser, and a critic with layers of its own. A head on the policy's layers learns too slowly
+    # for so short a run, and a larger --vf_coef hurries it only by spoiling the policy. The critic still starts from
+    # nothing, so --lam 1 judges each token by the reward that really followed, with the value only as a baseline.
+    "ppo": """--batch_size 32 --adam pytorch --adam_eps 1e-8 --max_grad_norm 1 --critic policy --lam 1 --vf_coef 0.5
+        --kl_target 0 --normalize_scores false --whiten_per_minibatch false""",
 }
 
 
@@ -57,12 +57,12 @@ class Size:
     kinds: list[str]  # of constraint, to train on
     demonstrations: int
     test_prompts: int
-    updates: dict[str, int]  # A response costs PPO nearly three times as much as GRPO, so it gets fewer.
+    updates: dict[str, int]  # A response costs PPO over three times as much as GRPO, so it gets fewer.
 
 
 # The short run has fewer kinds, with nearly as many examples of each. On all 21 it would gain little.
 SIZES = {
-    "full": Size(TRAINED, 768, 200, {"grpo": 40, "ppo": 28}),
+    "full": Size(TRAINED, 768, 200, {"grpo": 40, "ppo": 24}),
     "short": Size(["title", "postscript", "quotes", "highlights", "no_commas"], 160, 60, {"grpo": 6, "ppo": 4}),
 }
 
