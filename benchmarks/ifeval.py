@@ -16,6 +16,7 @@ The checker sees only the form of a response, so junk can have a high mean. The 
 
 import argparse
 import json
+import random
 import re
 from pathlib import Path
 from statistics import mean, median_high
@@ -80,6 +81,7 @@ def measure(rows: list[dict], texts: list[str], prompt_vectors: Tensor) -> dict[
     from lm_eval.tasks.ifeval.utils import process_results
 
     langdetect.DetectorFactory.seed = 0  # The checker guesses a response's language, with random draws.
+    random.seed(0)  # Where a prompt asks to count a sign such as "#", it counts a random letter instead.
     checks = [process_results(row, [text]) for row, text in zip(rows, texts, strict=True)]
     accuracies = []
     for how in "strict", "loose":
