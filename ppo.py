@@ -976,7 +976,8 @@ def rollout_metrics(run: Run, rollout: Rollout) -> dict[str, float]:
     """Describe a rollout, under OpenAI's names. The KL is summed over each response."""
     kl = float(rollout.kl.sum(1).mean())
     mean_score = float(rollout.scores.nanmean())
-    # The values were predicted before the critic trained on this rollout, so it cannot do well here by memorising.
+    # The critic's explained variance is 0 if it only knows the mean return, and 1 if it is perfect. These values were
+    # predicted before it trained on this rollout, so it cannot do well here by memorising.
     errors = (rollout.values - rollout.returns)[rollout.value_mask]
     _, variance = masked_moments(rollout.returns, rollout.value_mask, ddof=0)
     return runs.response_metrics(run, rollout) | {
