@@ -100,6 +100,14 @@ def test_settings_that_are_left_out_are_the_runs_own(script, tiny, tmp_path):
         script.train(cfg, [toy_reward], PROMPTS)
 
 
+def test_settings_that_may_change_are_also_the_runs_own_if_left_out(script, tiny, tmp_path):
+    own = dict(activation_checkpointing=True, sample_batch_size=3, save_every=1, eval_every=0)
+    train(script, tiny(), tmp_path, num_updates=1, **own)
+    cfg = script.Config(output_dir=str(tmp_path), resume=True, num_updates=2, device="cpu", sample_batch_size=64)
+    resumed = script.train(cfg, [toy_reward], PROMPTS).cfg
+    assert {name: getattr(resumed, name) for name in own} == own | {"sample_batch_size": 64}
+
+
 @pytest.mark.parametrize("replaced", ["model", "reference", "reward"])
 def test_resume_refuses_other_starting_weights(script, tiny, tmp_path, replaced):
     for name in "model", "reference", "reward":

@@ -56,9 +56,12 @@ def resumed_settings(cfg: AnyConfig, script: str, folder: Path) -> AnyConfig:
     saved["model"] = asked["model"]  # For a model object, `setup` finds the name again.
 
     now = as_json(asdict(cfg))
-    differing = [name for name in now if now[name] != saved[name] and name not in FREE_SETTINGS]
     untouched = as_json(asdict(type(cfg)(**cfg.given)))  # A setting may have been assigned since `cfg` was made.
-    given = [name for name in differing if name in cfg.given or now[name] != untouched[name]]
+    chosen = {name for name in now if name in cfg.given or now[name] != untouched[name]}
+    # The machine may be another, so the device and the trackers are never taken from the run.
+    free = chosen & set(FREE_SETTINGS) | {"output_dir", "device", "report_to", "tracker_kwargs"}
+    differing = [name for name in now if now[name] != saved[name] and name not in free]
+    given = [name for name in differing if name in chosen]
     if "num_updates" in given and cfg.num_updates > saved["num_updates"]:
         saved["num_updates"] = asked["num_updates"] = cfg.num_updates
     listed = ", ".join(f"--{name} was {saved[name]!r}" for name in given if now[name] != asked[name])
@@ -66,7 +69,6 @@ def resumed_settings(cfg: AnyConfig, script: str, folder: Path) -> AnyConfig:
 
     # JSON has no infinity, so a clip that is switched off was saved as null.
     inherited = {name: math.inf if saved[name] is None and "clip" in name else saved[name] for name in differing}
-    inherited |= {name: saved[name] for name in ("micro_batch_size", "eval_by") if now[name] is None}
     return type(cfg)(**{name: getattr(cfg, name) for name in now} | inherited)
 
 
