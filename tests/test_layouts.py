@@ -134,6 +134,14 @@ def test_a_row_whose_meaning_is_in_doubt_is_refused_by_its_line(row, named, toke
         demonstrations(tokenizer, [row])
 
 
+@pytest.mark.parametrize("column, keep, drop", [("tie", "FALSE", "TRUE"), ("tie", "0", "1"), ("label", "yes", "no")])
+def test_a_tables_verdicts_on_pairs_are_obeyed_beside_empty_cells(column, keep, drop, tokenizer, tmp_path):
+    lines = [f"prompt,chosen,rejected,{column}", f"a,b,c,{keep}", f"d,e,f,{drop}", "g,h,i,"]
+    (tmp_path / "pairs.csv").write_text("\n".join(lines))
+    rows, _ = data.read_comparisons(DataSettings(), tokenizer, tmp_path / "pairs.csv", 512, data.Skipped())
+    assert [row.where[-6:] for row in rows] == ["line 2", "line 4"]
+
+
 def test_each_turn_of_the_assistants_is_a_row_even_if_it_speaks_first_or_twice(tokenizer):
     call = turn("assistant", None, tool_calls=[{"function": {"name": "add"}}])
     chat = [turn("system", "Hi"), BAD, USER, call, turn("tool", "4"), GOOD, BAD]

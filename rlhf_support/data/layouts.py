@@ -186,6 +186,7 @@ def prompt_entry(cfg: DataSettings, where: str, given: object) -> Entry:
 # ---- Demonstrations --------------------------------------------------------------------------------------------------
 
 VERDICTS = dict.fromkeys("true yes good 1 1.0".split(), True) | dict.fromkeys("false no bad 0 0.0 -1".split(), False)
+NO_VERDICT = ("none", "nan", "")
 
 
 def is_wanted(where: str, marked: Row, keys: Iterable[str]) -> bool:
@@ -193,7 +194,7 @@ def is_wanted(where: str, marked: Row, keys: Iterable[str]) -> bool:
     verdicts = []
     for key in keys:
         value = str(marked.get(key)).lower()
-        if value not in ("none", "nan", ""):
+        if value not in NO_VERDICT:
             remedy = "Give 1 or true to train on it, or 0 or false not to. If it means something else, rename it."
             require(value in VERDICTS, f"{where}: `{key}` is {marked[key]!r:.40}. {remedy}")
             verdicts.append(VERDICTS[value])

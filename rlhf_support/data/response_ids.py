@@ -31,7 +31,8 @@ def read_table(cfg: DataSettings, source: object, wanted: list[str], skipped: Sk
     table = []
     for where, given in read_rows(cfg, source, wanted):
         row = {column_name(str(key)): value for key, value in given.items()} if isinstance(given, dict) else {}
-        if row.pop("tie", None):
+        tie = row.pop("tie", None)
+        if layouts.VERDICTS.get(str(tie).lower(), tie):  # A CSV file has "false" as text.
             skipped.add(where, "it is a tie")
         else:
             table.append((where, row))
@@ -85,8 +86,8 @@ def read_comparisons(
     table = read_table(cfg, source, ["chosen", "responses"], skipped)
     has_prompts = any(row.get(column_name(cfg.prompt_column)) for _, row in table)
     # Beside a pair, a `label` may be a topic or a category. It is obeyed only if it holds verdicts.
-    has_verdicts = all(str(row.get("label", True)).lower() in layouts.VERDICTS for _, row in table)
-    marks = ["weight", "label"] if has_verdicts else ["weight"]
+    labels = {str(row.get("label")).lower() for _, row in table}
+    marks = ["weight", "label"] if labels <= {*layouts.VERDICTS, *layouts.NO_VERDICT} else ["weight"]
     encoder = Encoder(cfg, tokenizer, max_length)
     rows = []
     for where, row in table:
