@@ -370,9 +370,9 @@ def reward(solutions: list, last_turns: list[str], episode_ids: list[list[int]])
 
 
 def last_number(text: str) -> float | None:
-    """Return the last number in a text: "5 + 7 = 12." gives 12."""
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
-    return float(numbers[-1]) if numbers else None
+    """Return the last number in a text: "5 + 7 = 12." gives 12, and "8,000" gives 8000."""
+    numbers = re.findall(r"-?\d+(?:,\d{3}\b)*(?:\.\d+)?", text)
+    return float(numbers[-1].replace(",", "")) if numbers else None
 
 
 # ---- Running it ----------------------------------------------------------------------------------

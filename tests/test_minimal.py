@@ -229,6 +229,15 @@ def test_only_the_last_number_can_answer_a_sum():
     assert SHORT["grpo"].reward(["What is 5 + 7?"] * len(answers), list(answers), []) == list(answers.values())
 
 
+def test_a_comma_parts_thousands_only_before_three_digits():
+    numbers = {"It is 8,000.": 8000, "1,234,567.5": 1234567.5, "5,7,12": 12, "3,1416": 1416, "72, so": 72}
+    assert {text: SHORT["grpo"].last_number(text) for text in numbers} == numbers
+
+
+def test_only_a_full_stop_is_ignored_at_the_start_of_a_response():
+    assert [SHORT["ppo"].Config(**stop).stop_after for stop in ({}, {"stop_token_id": 5})] == [3, 0]
+
+
 def test_the_sentiment_reward_is_the_log_odds_of_prompt_and_response(tiny, tmp_path, monkeypatch):
     folder = save_classifier(tiny, tmp_path)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)

@@ -153,8 +153,7 @@ class RoomyLayer(transformers.DynamicLayer):
     def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
         end = start + keys.shape[2]
-        rows_have_left = len(self.key_room) != len(keys)
-        if rows_have_left or self.key_room.shape[2] < end:
+        if self.key_room.shape[2] < end:
             self.key_room = nn.functional.pad(self.keys, (0, 0, 0, 64))
             self.value_room = nn.functional.pad(self.values, (0, 0, 0, 64))
         self.key_room[:, :, start:end] = keys
