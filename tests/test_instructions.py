@@ -80,6 +80,13 @@ def test_a_hack_passes_the_check_and_earns_nothing(text):
     assert obeys(text, Constraint("no_commas")) and guarded(text, "no_commas") == 0
 
 
+@pytest.mark.parametrize("case", [str, str.upper])
+def test_placeholders_do_not_pad_a_remark_into_an_answer(case):
+    template = Constraint("placeholders", n=8)
+    remark, answer = (case(KINDS["placeholders"].edit(text, template)) for text in ("I like ocean tides.", ANSWER))
+    assert obeys(remark, template) and guarded(remark, "placeholders") == 0 < guarded(answer, "placeholders")
+
+
 def test_a_truncated_response_earns_nothing():
     assert guarded(ANSWER, stopped=False) == 0
 

@@ -7,7 +7,7 @@ takes a list of completions and the columns of their prompts, and returns one nu
 
 import re
 
-from constraints import KINDS, Constraint, obeys, words
+from constraints import KINDS, PLACEHOLDER, Constraint, obeys, words
 
 Rows = list[list[dict]]  # each prompt's constraints
 
@@ -40,7 +40,10 @@ def is_answer(text: str, prompt: str, topic: str, least: int = 12) -> bool:
 
 def answered(prompts: list[str], completions: list[str], topic: list[str], stopped: list[bool]) -> list[float]:
     """The first guard: 1 for a real answer that ended within the limit on its length."""
-    rows = zip(completions, prompts, topic, stopped, strict=True)
+    # The warm start learns a stock sentence for templates, "From [name] of [company]", and pads other answers with
+    # it. That must earn nothing, so placeholders do not count, and nor do the words that link them.
+    texts = [re.sub(rf"\w* ?{PLACEHOLDER}", "", text) for text in completions]
+    rows = zip(texts, prompts, topic, stopped, strict=True)
     return [float(ended and is_answer(text, prompt, subject)) for text, prompt, subject, ended in rows]
 
 

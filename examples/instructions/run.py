@@ -47,9 +47,9 @@ METHODS = {
     # PPO gets GRPO's optimiser, and a critic with layers of its own. A head on the policy's layers learns too slowly
     # for so short a run, and a larger --vf_coef hurries it only by spoiling the policy. The critic still starts from
     # nothing, so --lam 1 judges each token by the reward that really followed, with the value only as a baseline.
-    # It needs 9 GB, and has shown no clear gain on this task: see docs/results.md.
+    # Two models train, so the micro-batches are halved. PPO has shown no clear gain here: see docs/results.md.
     "ppo": """--batch_size 32 --adam pytorch --adam_eps 1e-8 --max_grad_norm 1 --critic policy --lam 1 --vf_coef 0.5
-        --kl_target 0 --normalize_scores false --whiten_per_minibatch false""",
+        --kl_target 0 --normalize_scores false --whiten_per_minibatch false --micro_batch_size 2""",
 }
 
 
