@@ -117,6 +117,7 @@ class Config:
     def __post_init__(self) -> None:
         assert self.num_mini_batches <= self.batch_size, "Lower --num_mini_batches."
         if self.stop_after is None:
+            # An early full stop is often an abbreviation, as in "Mr.". Other stops always count.
             self.stop_after = 3 if self.stop_token == "." and self.stop_token_id is None else 0
 
 

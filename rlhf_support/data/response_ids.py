@@ -31,8 +31,9 @@ def read_table(cfg: DataSettings, source: object, wanted: list[str], skipped: Sk
     table = []
     for where, given in read_rows(cfg, source, wanted):
         row = {column_name(str(key)): value for key, value in given.items()} if isinstance(given, dict) else {}
-        tie = row.pop("tie", None)
-        if layouts.VERDICTS.get(str(tie).lower(), tie):  # A CSV file has "false" as text.
+        tie = row.pop("tie", None)  # a verdict, or the two responses that tied
+        says_no = layouts.VERDICTS.get(str(tie).lower()) is False  # A CSV file has "false" as text.
+        if tie and not says_no:
             skipped.add(where, "it is a tie")
         else:
             table.append((where, row))

@@ -58,8 +58,9 @@ def resumed_settings(cfg: AnyConfig, script: str, folder: Path) -> AnyConfig:
     now = as_json(asdict(cfg))
     untouched = as_json(asdict(type(cfg)(**cfg.given)))  # A setting may have been assigned since `cfg` was made.
     chosen = {name for name in now if name in cfg.given or now[name] != untouched[name]}
-    # The machine may be another, so the device and the trackers are never taken from the run.
-    free = chosen & set(FREE_SETTINGS) | {"output_dir", "device", "report_to", "tracker_kwargs"}
+    free = chosen.intersection(FREE_SETTINGS)
+    # The run may have moved to another folder or machine, so these are never taken from it.
+    free |= {"output_dir", "device", "report_to", "tracker_kwargs"}
     differing = [name for name in now if now[name] != saved[name] and name not in free]
     given = [name for name in differing if name in chosen]
     if "num_updates" in given and cfg.num_updates > saved["num_updates"]:
