@@ -424,6 +424,21 @@ def test_one_gesture_is_one_action_at_most(page, three_pairs):
     assert done(page) == 2
 
 
+def test_storage_is_first_opened_when_a_name_is_given(page, three_pairs):
+    """Chromium may silently give a page that opens its storage while loading an empty one, which keeps nothing."""
+    page.add_init_script("""
+        window.uses = new Set();
+        Object.defineProperty(window, "localStorage", { get() { uses.add("localStorage"); } });
+        const listen = addEventListener;
+        window.addEventListener = (type, ...rest) => { uses.add(type); listen(type, ...rest); };
+    """)
+    page.reload()
+    ways_to_open = {"localStorage", "storage"}  # to read it, and to listen for its changes
+    assert not ways_to_open & set(page.evaluate("[...uses]"))
+    become(page, "first")
+    assert ways_to_open <= set(page.evaluate("[...uses]"))
+
+
 def test_a_browser_that_keeps_nothing_still_works_and_says_so(page, three_pairs):
     assert page.is_hidden("#not-kept")
     page.add_init_script("Object.defineProperty(window, 'localStorage', { get() { throw new Error('forbidden'); } })")

@@ -8,6 +8,9 @@ const unkept = new Map(); // what the browser refused to store, because it forbi
 let labeller = "";
 
 function read(key) {
+  // Storage is left alone until a name is given. If a page asks for it while loading, Chromium may fail to connect
+  // the two, with no error. The page would then see no earlier labels, and its new ones would not be kept.
+  if (labeller === "") return [];
   try {
     return unkept.get(key) ?? JSON.parse(localStorage.getItem(key)) ?? [];
   } catch {
@@ -118,6 +121,8 @@ function show() {
 function become(name) {
   labeller = name.normalize().trim();
   byId("name").value = "";
+  // The page may be open in another tab too. To listen for that opens the storage, so it also waits: see `read`.
+  addEventListener("storage", show);
   show();
 }
 
@@ -156,6 +161,5 @@ addEventListener("keydown", (event) => {
   if (!event.repeat) byId(button).click();
 });
 
-addEventListener("storage", show); // The page may be open in another tab too.
 show();
 byId("name").focus();
