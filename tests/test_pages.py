@@ -424,6 +424,15 @@ def test_one_gesture_is_one_action_at_most(page, three_pairs):
     assert done(page) == 2
 
 
+def test_a_choice_in_one_tab_shows_in_another(page, three_pairs):
+    other = page.context.new_page()
+    other.goto(page.url)
+    become(other, "first")
+    press(page, "t")
+    other.wait_for_selector("#count:has-text('1 of 5')")
+    assert done(other) == 1
+
+
 def test_storage_is_first_opened_when_a_name_is_given(page, three_pairs):
     """Chromium may silently give a page that opens its storage while loading an empty one, which keeps nothing."""
     page.add_init_script("""
