@@ -12,7 +12,7 @@ from rlhf_support.console import InputError, require, say
 from rlhf_support.data import layouts
 from rlhf_support.data.formats import column_name, read_rows
 from rlhf_support.data.layouts import Entry
-from rlhf_support.data.templates import Markers, encode, holds_template, template_markers, wants_template, write_chat
+from rlhf_support.data.templates import Markers, encode, wants_template, write_chat
 from rlhf_support.protocols import AnyRun, DataSettings, Tokenizer
 from rlhf_support.rollouts import Example, Rollout, Row, as_chat, is_chat, pad, random_for, went_as_chat
 
@@ -140,9 +140,9 @@ class Frame:
     head: list[int]  # what the tokenizer puts before a text, such as Llama's BOS
     tail: list[int]  # what it puts after, such as T5's EOS
     token_id: Callable[[str], int]
+    markers: Markers
     prefix: list[int] = field(default_factory=list)
     suffix: list[int] = field(default_factory=list)
-    markers: Markers | None = None
 
 
 def find_frame(cfg: DataSettings, tokenizer: Tokenizer, entries: list[Entry]) -> Frame:
@@ -153,10 +153,9 @@ def find_frame(cfg: DataSettings, tokenizer: Tokenizer, entries: list[Entry]) ->
     ids = probe["input_ids"]
     start = probe["special_tokens_mask"].index(0)
     end = start + len(encode(tokenizer, text))
-    frame = Frame(head=ids[:start], tail=ids[end:], token_id=cache(partial(one_token, tokenizer)))
+    frame = Frame(ids[:start], ids[end:], cache(partial(one_token, tokenizer)), Markers(tokenizer))
     frame.prefix = without_frame(frame, encode(tokenizer, cfg.prompt_prefix))
     frame.suffix = without_frame(frame, encode(tokenizer, cfg.prompt_suffix))
-    frame.markers = template_markers(tokenizer)
     return frame
 
 
@@ -176,7 +175,7 @@ def text_example(
     whole = without_frame(frame, encode(tokenizer, text))
     added = len(frame.head + frame.prefix + frame.suffix + frame.tail)
     kept = whole
-    if not holds_template(frame.markers, text):
+    if not frame.markers.are_in(text):
         kept = select(
             frame.token_id, whole, max(cfg.max_prompt_length - added, 0) if cfg.max_prompt_length else len(whole)
         )
@@ -187,7 +186,7 @@ def text_example(
     if kept:
         ids = frame.head + frame.prefix + kept + frame.suffix + frame.tail
     framed_text = cfg.prompt_prefix + text + cfg.prompt_suffix
-    example = Example(framed_text, ids, ids, columns, preformatted=holds_template(frame.markers, framed_text))
+    example = Example(framed_text, ids, ids, columns, preformatted=frame.markers.are_in(framed_text))
     # A suffix such as "TL;DR:" tells the policy what to write, but a reward model may never have seen it.
     if cfg.score_bare_prompt:
         example.prompt = text

@@ -11,7 +11,7 @@ import transformers
 from rlhf_support.console import require
 from rlhf_support.data.formats import read_rows
 from rlhf_support.data.prompt_ids import check_columns, pad_prompts
-from rlhf_support.data.templates import holds_template, template_markers
+from rlhf_support.data.templates import Markers
 from rlhf_support.models.loading import load
 from rlhf_support.protocols import AnyConfig, AnyRun, DataSettings, Tokenizer
 from rlhf_support.rollouts import Example, Rollout, Row, pad
@@ -20,15 +20,15 @@ from rlhf_support.rollouts import Example, Rollout, Row, pad
 def read_replay(cfg: AnyConfig, tokenizer: Tokenizer, functions: dict[str, Callable]) -> list[Example]:
     """Return the rows of a samples.jsonl, each as a prompt that brings its response with it."""
     vocabulary_size = load(transformers.AutoConfig, cfg.model).get_text_config().vocab_size
-    markers = template_markers(tokenizer)
+    markers = Markers(tokenizer)
     examples = []
     for where, row in read_rows(DataSettings(), cfg.replay, []):
         check_samples(cfg, where, row, vocabulary_size)
         prompt = row.get("prompt") or tokenizer.decode(row["prompt_ids"])
         reward_ids = row.get("reward_ids", row["prompt_ids"])
         example = Example(prompt, row["prompt_ids"], reward_ids, row.get("columns", {}), row["response_ids"])
-        example.templated = cfg.chat_template and isinstance(prompt, str) and not holds_template(markers, prompt)
-        example.preformatted = isinstance(row.get("prompt"), str) and holds_template(markers, prompt)
+        example.templated = cfg.chat_template and isinstance(prompt, str) and not markers.are_in(prompt)
+        example.preformatted = isinstance(row.get("prompt"), str) and markers.are_in(prompt)
         example.recorded = row
         examples.append(example)
     needed = cfg.num_updates * cfg.batch_size

@@ -134,7 +134,7 @@ class Encoder:
         self.cfg = cfg
         self.tokenizer = tokenizer
         self.max_length = max_length
-        self.markers = templates.template_markers(tokenizer)
+        self.markers = templates.Markers(tokenizer)
         self.end_of_turn = (templates.end_of_turn(tokenizer) or [tokenizer.eos_token_id])[0]
         self.forms: set[str] = set()
 
@@ -143,7 +143,7 @@ class Encoder:
         if isinstance(prompt, str):
             as_messages = not entry.is_opening and templates.wants_template(cfg, tokenizer, self.markers, prompt)
             prompt = (layouts.conversation if as_messages else layouts.plain_text)(prompt, entry.columns)
-        has_template = is_chat(prompt) or templates.holds_template(self.markers, str(prompt))
+        has_template = is_chat(prompt) or self.markers.are_in(str(prompt))
         self.forms.add("chat" if has_template else "text")
 
         if is_chat(prompt) and (tokenizer.chat_template or cfg.chat_template):

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
@@ -142,33 +141,26 @@ def with_tagged_name(entry: Any, part: str, place: int, parts: dict[str, tuple])
     return entry | {"name": f"{entry.get('name', '')}{new_tag(part, place, parts)}"}
 
 
-@dataclass
 class Markers:
     """The signs that a chat template leaves in a text."""
 
-    hand_over: str  # what it writes between the user's words and the assistant's
-    special: list[str]  # the tokenizer's special tokens
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.special = list(special_tokens(tokenizer).values())
+        self.hand_over = ""  # what the template writes between the user's words and the assistant's
+        with suppress(InputError):  # There may be no template.
+            text = render(tokenizer, as_chat("Hello"), add_generation_prompt=True)
+            self.hand_over = text.rpartition("Hello")[2].strip()
+
+    def are_in(self, text: str) -> bool:
+        """Say whether the chat template has been applied to a text already."""
+        return self.hand_over != "" and self.hand_over in text and any(token in text for token in self.special)
 
 
-def template_markers(tokenizer: Tokenizer) -> Markers | None:
-    with suppress(InputError):  # It may have no template.
-        text = render(tokenizer, as_chat("Hello"), add_generation_prompt=True)
-        hand_over = text.rpartition("Hello")[2].strip()
-        if hand_over:
-            return Markers(hand_over, list(special_tokens(tokenizer).values()))
-    return None
-
-
-def holds_template(markers: Markers | None, text: str) -> bool:
-    """Say whether the chat template has been applied to a text already."""
-    return markers is not None and markers.hand_over in text and any(token in text for token in markers.special)
-
-
-def wants_template(cfg: DataSettings, tokenizer: Tokenizer, markers: Markers | None, text: str) -> bool:
+def wants_template(cfg: DataSettings, tokenizer: Tokenizer, markers: Markers, text: str) -> bool:
     """Say whether a plain prompt is to be sent as a chat. One that begins with BOS has been given its form already."""
     asked = bool(tokenizer.chat_template) if cfg.chat_template is None else cfg.chat_template
     has_bos = tokenizer.bos_token and text.startswith(tokenizer.bos_token)
-    return asked and not has_bos and not holds_template(markers, text)
+    return asked and not has_bos and not markers.are_in(text)
 
 
 def end_of_turn(tokenizer: Tokenizer) -> list[int]:

@@ -201,7 +201,7 @@ def is_sequence(solution: str) -> bool:
     >>> [is_sequence(text) for text in ("3 5 8", "3,5", "8,000", "3, 5")]
     [True, True, False, False]
     """
-    solution = plain_signs(solution).replace("{,}", ",").strip("$ ")
+    solution = plain_signs(solution).strip("$ ")
     if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", solution):
         return False
     return bool(re.fullmatch(rf"{SIMPLE_NUMBER}(\s+{SIMPLE_NUMBER})+|-?\d+,-?\d+", solution))
@@ -214,8 +214,8 @@ def grade_sequence(text: str, solution: str) -> float:
     [1.0, 0.0, 1.0, 0.0]
     """
     # math-verify would add such numbers up, or take them in any order.
-    solution = plain_signs(solution).replace("{,}", ",").strip("$ ")
-    text = re.sub(r"\\[ ,;]|~", " ", plain_signs(text).replace("{,}", ","))
+    solution = plain_signs(solution).strip("$ ")
+    text = re.sub(r"\\[ ,;]|~", " ", plain_signs(text))
     runs = re.findall(rf"{SIMPLE_NUMBER}(?:[\s,]+{SIMPLE_NUMBER})*", text)
     if not runs:
         return 0.0

@@ -113,12 +113,8 @@ def reward_model_input(run: AnyRun, reward: RewardModel, example: Example, ids: 
             return as_comparison(run, reward, example, ids)
     elif went_as_chat(example) and reward.tokenizer.chat_template:
         return as_conversation(run, reward, example, ids)
-    return as_ids(example, ids) if reward.reads_ids else as_text(run, reward, example, ids)
-
-
-def as_ids(example: Example, ids: list[int]) -> list[int]:
-    """A model with the policy's vocabulary reads the very tokens that were sampled."""
-    return example.reward_ids + ids
+    # A model with the policy's vocabulary reads the very tokens that were sampled.
+    return example.reward_ids + ids if reward.reads_ids else as_text(run, reward, example, ids)
 
 
 def as_text(run: AnyRun, reward: RewardModel, example: Example, ids: list[int]) -> list[int]:

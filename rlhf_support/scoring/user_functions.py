@@ -133,10 +133,6 @@ def turn_text(run: AnyRun, episode: Episode, turn: int) -> str:
     return opened_thought(run, episode.example, before) + run.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
-def last_turn_text(run: AnyRun, episode: Episode) -> str:
-    return turn_text(run, episode, episode.token_turns[-1])
-
-
 def turn_texts(run: AnyRun, rollout: Rollout) -> list[list[str]]:
     """Return, for each row of a rollout, what the policy wrote in each of its turns."""
     episodes = episodes_of(rollout)
@@ -209,7 +205,7 @@ def keywords_for(run: AnyRun, function: Callable, episodes: list[Episode]) -> Ro
 
     columns: dict[str, list] = {
         "response_mask": [episode.mask for episode in episodes],
-        "last_turn_text": [last_turn_text(run, episode) for episode in episodes],
+        "last_turn_text": [turn_text(run, episode, episode.token_turns[-1]) for episode in episodes],
         "turn": [episode.turns for episode in episodes],
         "episode_id": [episode.episode_id for episode in episodes],
     }

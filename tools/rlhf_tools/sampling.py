@@ -18,7 +18,7 @@ from rlhf_support.console import InputError, require, say
 from rlhf_support.data import Entry
 from rlhf_support.data.prompt_ids import check_columns, make_examples
 from rlhf_support.data.stop_tokens import declared_eos_ids, find_stop_ids
-from rlhf_support.data.templates import encode, template_markers
+from rlhf_support.data.templates import Markers, encode
 from rlhf_support.models.loading import check_context, check_embeddings, load, load_policy, pick_device
 from rlhf_support.models.saving import saved_when
 from rlhf_support.protocols import DataSettings
@@ -153,9 +153,9 @@ def recorded_settings(source: Source, tokenizer: Any) -> Row:
 
 def ends_in_template(run: Run, tokenizer: Any) -> bool:
     """Say whether an older DPO run had chats. It recorded a prompt as the model read it, less special tokens."""
-    markers = template_markers(tokenizer)
+    markers = Markers(tokenizer)
     samples = run.evaluations[0].get("samples") if run.evaluations else None
-    if not (markers and samples and run.settings.get("dataset")):
+    if not (markers.hand_over and samples and run.settings.get("dataset")):
         return False
     hand_over = tokenizer.decode(encode(tokenizer, markers.hand_over), skip_special_tokens=True)
     return all(str(prompt).strip().endswith(hand_over.strip()) for prompt, _ in samples)
