@@ -218,25 +218,28 @@ At the end of the road there was|"Is that you?" someone asked.""".split("|")
 def comparisons(cfg: Config, policy: Model, tokenizer: Tokenizer, count: int) -> list[tuple]:
     """Return about `count` rows of (prompt, chosen response, rejected response), as text."""
     # The responses are the policy's own, since those are the ones that must be told apart. A rule
-    # chooses between them in place of people: a whole sentence beats a fragment, and otherwise the
-    # more cheerful wins. A sentiment classifier judges that, so the rows are model-labelled.
+    # chooses between them in place of people, with a sentiment classifier to judge what is
+    # cheerful. So the rows are model-labelled.
     # A response begins with the space that follows its prompt, if there is one.
-    rows = []
-    for prompt in tqdm(random.choices(PROMPTS, k=(count + 4) // 5), "labelling"):
+    ranked = []
+    for prompt in tqdm(random.choices(PROMPTS, k=count // 4), "labelling"):
         texts = sentences(cfg, policy, tokenizer, prompt)
         liking = dict(zip(texts, sentiment(prompt, texts, cfg.device), strict=True))
-        # We choose the best four.
-        best_first = sorted(texts, key=lambda text: (is_sentence(text), liking[text]), reverse=True)
-        # Of the others we reject the three gloomiest, and the one with the fewest words. The
-        # classifier often likes blank lines, so without this nothing would teach that they are bad.
-        rejected = sorted(best_first[4:], key=lambda text: liking[text])[:3]
-        rejected.append(min(best_first[4:], key=lambda text: len(text.split())))
-        rows += [(prompt, best_first[i], rejected[i]) for i in range(4)]
+        # We choose the best text. A whole sentence beats a fragment, and then cheer decides.
+        merit = {text: (is_sentence(text), liking[text]) for text in texts}
+        good = max(texts, key=lambda text: merit[text])
+        # We reject the three gloomiest, and the one with the fewest words. The classifier often
+        # likes blank lines, so without that one nothing would teach that they are bad.
+        gloomiest = sorted(texts, key=lambda text: liking[text])[:3]
+        shortest = min(texts, key=lambda text: len(text.split()))
         # The chosen ones end with a full stop and EOS, so the policy could learn to stop after any
         # full stop, even the prompt's, and write nothing. A reward model would punish that at once,
         # but DPO knows only the texts that it is given. So a fifth row rejects the empty response.
-        rows.append((prompt, best_first[0], ""))
-    return [(prompt, good, bad) for prompt, good, bad in rows if good != bad]
+        rejected = [text for text in (*gloomiest, shortest, "") if text != good]
+        ranked += [(merit[good], (prompt, good, bad)) for bad in rejected]
+    # For about one prompt in five, even the best text is gloomy or a fragment. Choosing it would
+    # blur the lesson, so we have made a quarter more rows than we need, and keep the best.
+    return [row for _, row in sorted(ranked, reverse=True)[:count]]
 
 
 def cheerfulness(cfg: Config, policy: Model, tokenizer: Tokenizer) -> tuple[dict, list]:

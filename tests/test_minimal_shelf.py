@@ -519,6 +519,16 @@ def test_a_teacher_that_stops_with_another_token_is_refused(command, tiny):
         command("distill", model=tiny(), teacher=tiny(eos_token_id=(0, 9)))
 
 
+def test_dpo_leaves_out_the_prompts_whose_best_response_is_gloomy_or_a_fragment(monkeypatch):
+    script = SHORT["dpo"]
+    liking = {" It was good.": 1, " It was bad.": -1, " Great": 9, " No": -5, " Not so": -6, " Never so": -7}
+    samples = iter([best, " No", " Not so", " Never so"] for best in [" It was bad.", " Great", *[" It was good."] * 8])
+    monkeypatch.setattr(script, "sentences", lambda *_: next(samples))
+    monkeypatch.setattr(script, "sentiment", lambda _, asked, device: [liking[text] for text in asked])
+    rows = script.comparisons(script.Config(), None, None, 40)
+    assert [good for _, good, _ in rows] == [" It was good."] * 40
+
+
 @pytest.mark.parametrize("name", ["reward_model", "dpo"])
 def test_the_built_in_labels_mean_what_the_header_says(name, monkeypatch):
     script = SHORT[name]
