@@ -222,10 +222,12 @@ def comparisons(cfg: Config, policy: Model, tokenizer: Tokenizer, count: int) ->
     # cheerful. So the rows are model-labelled.
     # A response begins with the space that follows its prompt, if there is one.
     ranked = []
+    # A prompt gives five rows, so this makes a quarter more than `count`. The worst are dropped.
     for prompt in tqdm(random.choices(PROMPTS, k=count // 4), "labelling"):
         texts = sentences(cfg, policy, tokenizer, prompt)
         liking = dict(zip(texts, sentiment(prompt, texts, cfg.device), strict=True))
-        # We choose the best text. A whole sentence beats a fragment, and then cheer decides.
+        # We choose the best text. Tuples compare from the left, so a whole sentence beats any
+        # fragment, and among sentences the most cheerful wins.
         merit = {text: (is_sentence(text), liking[text]) for text in texts}
         good = max(texts, key=lambda text: merit[text])
         # We reject the three gloomiest, and the one with the fewest words. The classifier often
@@ -237,9 +239,10 @@ def comparisons(cfg: Config, policy: Model, tokenizer: Tokenizer, count: int) ->
         # but DPO knows only the texts that it is given. So a fifth row rejects the empty response.
         rejected = [text for text in (*gloomiest, shortest, "") if text != good]
         ranked += [(merit[good], (prompt, good, bad)) for bad in rejected]
-    # For about one prompt in five, even the best text is gloomy or a fragment. Choosing it would
-    # blur the lesson, so we have made a quarter more rows than we need, and keep the best.
-    return [row for _, row in sorted(ranked, reverse=True)[:count]]
+    # For about one prompt in five, even the best text is gloomy or a fragment. DPO would favour
+    # that text too, so we keep only the rows whose chosen response has the most merit.
+    ranked.sort(reverse=True)
+    return [row for _, row in ranked[:count]]
 
 
 def cheerfulness(cfg: Config, policy: Model, tokenizer: Tokenizer) -> tuple[dict, list]:
